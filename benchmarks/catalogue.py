@@ -1,0 +1,74 @@
+"""The table of losses. A row here puts a loss through the tests and the benchmarks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import cylos
+
+Shape = tuple[int, ...]
+Sampler = Callable[[np.random.Generator, Shape], np.ndarray]
+
+
+def scores(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return 2 * rng.standard_normal(shape)
+
+
+def probabilities(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.uniform(0.01, 0.99, shape)
+
+
+def coin_flips(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.integers(0, 2, shape).astype(float)
+
+
+def weights(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.uniform(0.25, 2, shape)
+
+
+class Entry(NamedTuple):
+    name: str
+    input: Sampler
+    targets: Sequence[Sampler]  # the kinds of target that have input's shape
+    options: Mapping[str, Sequence[Any]] = {}  # values worth trying for each scalar option
+    arrays: Sequence[str] = ()  # its own array options
+    over_classes: bool = False  # it takes `axis`, class ids, and one weight for each class
+
+    @property
+    def loss(self) -> Any:
+        return getattr(cylos, self.name)
+
+    def sample(
+        self, rng: np.random.Generator, shape: Shape, axis: int = -1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return a typical input and target."""
+        input = np.asarray(self.input(rng, shape))
+        if self.over_classes:
+            return input, np.asarray(rng.integers(0, shape[axis], np.delete(shape, axis)))
+        return input, np.asarray(self.targets[0](rng, shape))
+
+
+LOSSES = {
+    entry.name: entry
+    for entry in [
+        Entry("mse_loss", scores, [scores], arrays=["weight"]),
+        Entry("huber_loss", scores, [scores], {"delta": [0.25, 3.0]}, ["weight"]),
+        Entry("smooth_l1_loss", scores, [scores], {"beta": [0.0, 0.3, 4.0]}),
+        Entry("binary_cross_entropy", probabilities, [coin_flips, probabilities], {}, ["weight"]),
+        Entry(
+            "binary_cross_entropy_with_logits",
+            scores,
+            [coin_flips, probabilities],
+            arrays=["weight", "pos_weight"],
+        ),
+        Entry(
+            "cross_entropy",
+            scores,
+            [probabilities, coin_flips],
+            {"label_smoothing": [0.1, 1.0], "ignore_index": [0, 1, None]},
+            ["weight"],
+            over_classes=True,
+        ),
+    ]
+}

@@ -1,0 +1,147 @@
+"""How each contender computes a case. Each imports its library only when asked.
+
+A contender takes a case and its arguments. It returns a function that gives the value and
+the gradient, or None if the library has no such operator.
+"""
+
+import ctypes
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .cases import Case
+
+Call = Callable[[], Any]
+THREADS = int(os.environ.get("OMP_NUM_THREADS", "1"))
+
+
+def to_torch(array: np.ndarray) -> Any:
+    import torch
+
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _torch_loss(case: Case) -> Callable[..., Any]:
+    import torch
+
+    options = {key: value for key, value in case.options.items() if key != "axis"}
+    return partial(getattr(torch.nn.functional, case.function), **options)
+
+
+def torch_eager(case: Case, *arrays: np.ndarray) -> Call | None:
+    import torch
+
+    input, target = map(to_torch, arrays)
+    loss = _torch_loss(case)
+    input.requires_grad_()
+
+    def call() -> tuple[Any, Any]:
+        value = loss(input, target)
+        return value, torch.autograd.grad(value, input)[0]
+
+    return call
+
+
+def torch_compile(case: Case, *arrays: np.ndarray) -> Call | None:
+    import torch
+
+    # One graph for both passes lets the compiler fuse them.
+    torch.compiler.reset()
+    loss = _torch_loss(case)
+    both = torch.compile(torch.func.grad_and_value(lambda x, t: loss(x, t)), dynamic=False)
+    tensors = [to_torch(array) for array in arrays]
+    return lambda: both(*tensors)[::-1]
+
+
+def jitted_optax(case: Case, *arrays: np.ndarray) -> Call | None:
+    import jax
+    import jax.numpy as jnp
+    from optax import losses
+
+    jax.config.update("jax_enable_x64", case.dtype == "float64")
+    unreduced = {
+        "mse_loss": losses.squared_error,
+        "huber_loss": losses.huber_loss,
+        "smooth_l1_loss": losses.huber_loss,  # the same function, at the default beta
+        # optax has none, so this is what its users would write.
+        "binary_cross_entropy": lambda p, t: -t * jnp.log(p) - (1 - t) * jnp.log1p(-p),
+        "binary_cross_entropy_with_logits": losses.sigmoid_binary_cross_entropy,
+        "cross_entropy": losses.softmax_cross_entropy_with_integer_labels,
+    }.get(case.function)
+    if unreduced is None or case.dtype == "float16":  # float16 overflows in its mean
+        return None
+    both = jax.jit(jax.value_and_grad(lambda x, t: unreduced(x, t, **case.options).mean()))
+    on_device = [jnp.asarray(array) for array in arrays]
+    return lambda: jax.block_until_ready(both(*on_device))
+
+
+def sklearn_loss(case: Case, *arrays: np.ndarray) -> Call | None:
+    from sklearn._loss import loss as losses
+
+    input, target = arrays[:2]
+    loss, factor = {
+        "mse_loss": (losses.HalfSquaredError(), 2),
+        "huber_loss": (losses.HuberLoss(delta=1.0), 1),
+        "smooth_l1_loss": (losses.HuberLoss(delta=1.0), 1),
+        "binary_cross_entropy_with_logits": (losses.HalfBinomialLoss(), 1),
+        "cross_entropy": (losses.HalfMultinomialLoss(n_classes=input.shape[-1]), 1),
+    }.get(case.function, (None, 0))
+    if loss is None or case.options or input.itemsize < 4:
+        return None
+    target = target.astype(input.dtype)
+
+    def call() -> tuple[Any, Any, float]:
+        values, grad = loss.loss_gradient(target, input, n_threads=THREADS)
+        # Its users can fold the gradient's scale into their next step, so it is not timed.
+        return factor * values.mean(), grad, factor / len(target)
+
+    return call
+
+
+@cache
+def _memory_loops() -> ctypes.CDLL:
+    source = Path(__file__).with_name("memory_limit.c")
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "memory_limit.so")
+        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+        subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
+        return ctypes.CDLL(str(library))
+
+
+def memory_limit(case: Case, *arrays: np.ndarray) -> Call | None:
+    if arrays[0].size < 2**16:  # only the cost of calling would be measured
+        return None
+    loops, size = _memory_loops(), arrays[0].nbytes
+    streamed = [a.ctypes.data for a in arrays if a.nbytes == size]
+    inputs = (ctypes.c_void_p * len(streamed))(*streamed)
+    scanned = [
+        (ctypes.c_void_p(a.ctypes.data), ctypes.c_ssize_t(a.nbytes // 8))
+        for a in arrays
+        if a.nbytes != size
+    ]
+
+    def call() -> None:
+        out = np.empty_like(arrays[0])
+        address = ctypes.c_void_p(out.ctypes.data)
+        loops.stream(address, inputs, len(streamed), ctypes.c_ssize_t(size // 8))
+        for argument in scanned:
+            loops.scan(*argument)
+
+    return call
+
+
+PEERS = {
+    "PyTorch": torch_eager,
+    "torch.compile": torch_compile,
+    "optax": jitted_optax,
+    "sklearn": sklearn_loss,
+}
+CONTENDERS = {"cylos": Case.call, **PEERS, "memory limit": memory_limit}

@@ -1,0 +1,36 @@
+"""The CPU backend: the kernels of the best SIMD level that this processor runs."""
+
+import os
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+
+from cylos import _runtime
+from cylos._arrays import Array
+from cylos._plan import Plan
+from cylos._threads import get_num_threads
+
+# Takes the arrays by name, and the kernel's options. Returns the position and slot of the
+# first bad value, or None.
+Launcher = Callable[[dict[str, Array], tuple[float, ...]], tuple[int, int] | None]
+
+
+def _choose_level(supported: list[str], requested: str) -> str:
+    if not requested:
+        return supported[-1]
+    if requested not in supported:
+        raise ImportError(
+            f"CYLOS_SIMD is {requested!r}, expected a level that this processor supports: "
+            + ", ".join(supported)
+        )
+    return requested
+
+
+SIMD_LEVELS = [level for level in _runtime.simd_levels() if find_spec(f"cylos._kernels_{level}")]
+SIMD_LEVEL = _choose_level(SIMD_LEVELS, os.environ.get("CYLOS_SIMD", ""))
+_kernels = import_module(f"cylos._kernels_{SIMD_LEVEL}")
+
+
+def launcher(plan: Plan) -> Launcher:
+    launch: Launcher = _kernels.Launcher(plan, get_num_threads)
+    return launch

@@ -1,0 +1,153 @@
+"""The kernel families, each of which lines a loss's own arguments up with its input."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from cylos import _dtypes
+from cylos._dtypes import Dtype
+from cylos._plan import Bounds, Slot
+from cylos._views import Shape, View, inserted, require_same_shape, without
+
+PROBABILITY = (0.0, 1.0)
+# Smoothing and half-precision arithmetic leave targets slightly outside [0, 1].
+NEARLY_PROBABILITY = (-0.01, 1.01)
+
+
+class Arrangement(NamedTuple):
+    """A loss's own operands, all seen with the input's shape."""
+
+    kernel: str
+    operands: dict[Slot, View]
+    bounds: Mapping[str, Bounds]
+    expected: Mapping[str, str]  # what each checked argument should hold, for error messages
+    class_axis: int | None = None
+    # A mean divides by the samples' summed shares. This kernel finds them from these operands.
+    shares_kernel: str = "one"
+    shares_from: tuple[Slot, ...] = ()
+    ignored_label: int | None = None
+
+
+class Family(Protocol):
+    def arrange(self, views: Mapping[str, View], *settings: Any) -> Arrangement:
+        """Check the arguments' shapes and dtypes against each other."""
+
+
+def _describe(bounds: Mapping[str, Bounds]) -> dict[str, str]:
+    return {name: f"a value in [{low:g}, {high:g}]" for name, (low, high) in bounds.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise:
+    """A loss of each element of the input and its target."""
+
+    formula: str
+    bounds: Mapping[str, Bounds] = field(default_factory=dict)
+    extra: str | None = None  # the name of a further per-element argument
+    mean_divides_by_weight: bool = False
+
+    def arrange(self, views: Mapping[str, View], *settings: Any) -> Arrangement:
+        input, target = views["input"], views["target"]
+        require_same_shape(target, input)
+        operands = {Slot.INPUT: input, Slot.TARGET: target}
+        for slot, name in (Slot.WEIGHT, "weight"), (Slot.EXTRA, self.extra):
+            if name is not None and name in views:
+                operands[slot] = views[name].broadcast_to(input.shape, "input's shape")
+        return Arrangement(
+            self.formula,
+            operands,
+            self.bounds,
+            _describe(self.bounds),
+            shares_from=(Slot.WEIGHT,) if self.mean_divides_by_weight else (),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class OverClasses:
+    """A loss of each row of class scores, and a class id or a row of probabilities."""
+
+    kernel: str
+
+    def arrange(self, views: Mapping[str, View], *settings: Any) -> Arrangement:
+        requested_axis, ignore_index = settings
+        input, target = views["input"], views["target"]
+        axis = class_axis(input, requested_axis)
+        classes = input.shape[axis]
+        operands = {Slot.INPUT: input, Slot.TARGET: target}
+        if "weight" in views:
+            operands[Slot.WEIGHT] = _per_class(views["weight"], input.shape, axis)
+
+        if _holds_probabilities(target, input.shape, axis):
+            bounds = {"target": NEARLY_PROBABILITY}
+            kernel = f"{self.kernel}_of_probabilities"
+            return Arrangement(kernel, operands, bounds, _describe(bounds), axis)
+
+        operands[Slot.TARGET] = target.repeat_along(axis, input.shape)
+        ignoring = "" if ignore_index is None else f" or ignore_index, {ignore_index}"
+        return Arrangement(
+            f"{self.kernel}_of_ids",
+            operands,
+            {},
+            {"target": f"a whole class id in [0, {classes}){ignoring}"},
+            axis,
+            shares_kernel="label_shares",
+            shares_from=(Slot.TARGET, Slot.WEIGHT),
+            ignored_label=label_as_read(ignore_index, target.dtype),
+        )
+
+
+def class_axis(input: View, axis: int | None) -> int:
+    ndim = len(input.shape)
+    if ndim == 0:
+        raise ValueError(f"{input.name} has shape (), expected an axis of classes")
+    if axis is None and ndim > 2:
+        raise ValueError(
+            f"{input.name} has shape {input.shape}, so axis is required: "
+            "axis=1 for (batch, classes, ...), or axis=-1 for (..., classes)"
+        )
+    axis = -1 if axis is None else axis
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis is {axis}, expected one of {input.name}'s {ndim} axes")
+    if input.shape[axis] == 0:
+        raise ValueError(f"{input.name} has shape {input.shape}, expected at least one class")
+    return axis % ndim
+
+
+def label_as_read(label: int | None, dtype: Dtype) -> int | None:
+    """Return the int64 that kernels see for `label` in this dtype, or None if it has no such id."""
+    if label is None:
+        return None
+    if dtype == np.uint64:
+        return int(np.uint64(label).view(np.int64)) if 0 <= label < 2**64 else None
+    # Kernels read a fractional id as the lowest int64.
+    lowest = -(2**63) if _dtypes.is_integer(dtype) else 1 - 2**63
+    return label if lowest <= label < 2**63 else None
+
+
+def _per_class(weight: View, shape: Shape, axis: int) -> View:
+    if weight.shape != (shape[axis],):
+        raise ValueError(
+            f"weight has shape {weight.shape}, expected one per class, ({shape[axis]},): "
+            "use sample_weight to weigh samples"
+        )
+    strides = inserted((0,) * (len(shape) - 1), axis, weight.strides[0])
+    return weight._replace(shape=shape, strides=strides)
+
+
+def _holds_probabilities(target: View, shape: Shape, axis: int) -> bool:
+    ids_shape = without(shape, axis)
+    if target.shape == ids_shape:
+        return False
+    if target.shape != shape:
+        raise ValueError(
+            f"target has shape {target.shape}, expected {ids_shape} for class ids "
+            f"or {shape} for probabilities"
+        )
+    if _dtypes.is_integer(target.dtype) and (len(shape) == 1 or shape[axis] == 1):
+        raise ValueError(
+            f"target has dtype {target.dtype} and input's shape, {shape}, expected class ids of "
+            f"shape {ids_shape}: for one logit per sample, use binary_cross_entropy_with_logits"
+        )
+    return True

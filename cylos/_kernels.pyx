@@ -1,0 +1,99 @@
+"""The CPU kernels. This source is compiled once for each SIMD level."""
+
+cimport numpy as cnp
+
+include "kernels/job.pxi"
+include "kernels/bits.pxi"
+include "kernels/polynomials.pxi"
+include "kernels/math.pxi"
+include "kernels/sums.pxi"
+include "kernels/convert.pxi"
+include "kernels/operands.pxi"
+include "kernels/tasks.pxi"
+include "kernels/screen.pxi"
+
+include "kernels/sweep.pxi"
+include "kernels/formulas.pxi"
+include "kernels/elementwise.pxi"
+
+include "kernels/rows.pxi"
+include "kernels/tiles.pxi"
+include "kernels/softmax.pxi"
+include "kernels/cross_entropy.pxi"
+include "kernels/classes.pxi"
+
+cnp.import_array()
+
+ctypedef int (*Driver)(Job* job) except -1 nogil
+
+
+cdef int run_cross_entropy_of_ids(Job* job) except -1 nogil:
+    return run_cross_entropy(job, True)
+
+
+cdef int run_cross_entropy_of_probabilities(Job* job) except -1 nogil:
+    return run_cross_entropy(job, False)
+
+
+cdef Driver driver_named(str kernel) noexcept:
+    if kernel == "label_shares":
+        return run_label_shares
+    if kernel == "cross_entropy_of_ids":
+        return run_cross_entropy_of_ids
+    if kernel == "cross_entropy_of_probabilities":
+        return run_cross_entropy_of_probabilities
+    return run_elementwise
+
+
+cdef int copy_walk(source, Walk* walk) except -1:
+    if not 1 <= len(source.axes) <= MAX_AXES:
+        raise ValueError(f"expected an array of at most {MAX_AXES} axes")
+    walk.dtype, walk.itemsize = source.code, source.dtype.itemsize
+    walk.class_stride, walk.ndim = source.class_stride, len(source.axes)
+    for axis, (length, stride) in enumerate(source.axes):
+        walk.shape[axis], walk.strides[axis] = length, stride
+    walk.bounded = source.bounds is not None
+    if walk.bounded:
+        walk.low, walk.high = source.bounds
+    return 0
+
+
+cdef class Launcher:
+    """A plan in the kernels' own terms. Many threads may call it at once."""
+
+    cdef Driver driver
+    cdef Job job
+    cdef Walk walks[<int>SLOTS]
+    cdef list slots
+    cdef object count_threads
+
+    def __cinit__(self, plan, count_threads):
+        self.driver = driver_named(plan.kernel)
+        if self.driver == run_elementwise:
+            self.job.formula = Formula[plan.kernel.upper()]
+        self.job.wants, self.job.is_double = plan.wants, plan.is_double
+        self.job.groups, self.job.group_size = plan.groups, plan.group_size
+        self.job.classes, self.job.scale, self.job.divisor = plan.classes, plan.scale, plan.divisor
+        self.job.has_ignored_label = plan.ignored_label is not None
+        self.job.ignored_label = plan.ignored_label or 0
+        self.job.threads, self.job.fault = 1, NO_FAULT
+        self.slots = [(walk.name, int(walk.slot)) for walk in plan.walks]
+        for walk in plan.walks:
+            copy_walk(walk, &self.walks[<int>walk.slot])
+        if plan.groups * plan.group_size * plan.classes >= 2 * TASK_ELEMENTS:
+            self.count_threads = count_threads
+
+    def __call__(self, dict arrays, tuple options):
+        """Run on arrays laid out as planned. Return the first fault's position and slot, if any."""
+        cdef Job job = self.job
+        cdef int slot, i
+        for name, slot in self.slots:
+            job.operands[slot].data = cnp.PyArray_BYTES(<cnp.ndarray?>arrays[name])
+            job.operands[slot].walk = &self.walks[slot]
+        for i in range(min(len(options), <index>MAX_OPTIONS)):
+            job.options[i] = options[i]
+        if self.count_threads is not None:
+            job.threads = self.count_threads()
+        with nogil:
+            self.driver(&job)
+        return None if job.fault == NO_FAULT else divmod(job.fault, <index>SLOTS)

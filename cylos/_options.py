@@ -1,0 +1,60 @@
+"""Checks on scalar options."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cylos import _dtypes
+
+
+def real_number(name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
+    if not isinstance(value, int):
+        array = np.asarray(value)
+        if array.ndim != 0 or not _dtypes.is_real(array.dtype):
+            raise TypeError(f"{name} is {value!r}, expected a real number")
+    return float(value)
+
+
+def positive(name: str, value: object) -> float:
+    number = real_number(name, value)
+    if not number > 0:
+        raise ValueError(f"{name} is {number}, expected a positive number")
+    return number
+
+
+def non_negative(name: str, value: object) -> float:
+    number = real_number(name, value)
+    if not number >= 0:
+        raise ValueError(f"{name} is {number}, expected a non-negative number")
+    return number
+
+
+def fraction(name: str, value: object) -> float:
+    number = real_number(name, value)
+    if not 0 <= number <= 1:
+        raise ValueError(f"{name} is {number}, expected a number in [0, 1]")
+    return number
+
+
+def optional_integer(name: str, value: Any) -> int | None:
+    if value is None or type(value) is int:
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r}, expected an integer or None")
+    return operator.index(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {value!r}, expected True or False")
+    return bool(value)
+
+
+def choice(name: str, value: object, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, choices))}")
+    return value

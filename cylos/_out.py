@@ -1,0 +1,57 @@
+"""Checks on `out`, so that nothing is overwritten unasked."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from cylos._arrays import Array
+
+_MAX_OVERLAP_WORK = 10**6
+
+
+def check_out(out: object, arguments: Mapping[str, Array], may_be: Collection[str]) -> bool:
+    """Return whether `out` is one of the arguments named in `may_be`. Other overlaps raise."""
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out is a {type(out).__name__}, expected a NumPy array")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only, expected a writable array")
+    if _overlaps_itself(out):
+        raise ValueError(f"out has strides {out.strides}, expected elements that do not overlap")
+    in_place = False
+    for name, array in arguments.items():
+        if name in may_be and _is_same(out, array):
+            in_place = True
+        elif _share_elements(out, array):
+            raise ValueError(
+                f"out shares memory with {name}, expected a separate array"
+                + (f" or exactly {' or '.join(may_be)}" if may_be else "")
+            )
+    return in_place
+
+
+def _steps(array: Array) -> list[tuple[int, int]]:
+    return [(s, n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1]
+
+
+def _overlaps_itself(array: Array) -> bool:
+    if array.flags.forc:
+        return False
+    extent = array.itemsize
+    for stride, length in sorted((abs(s), n) for s, n in _steps(array)):
+        if stride < extent:
+            return True
+        extent += stride * (length - 1)
+    return False
+
+
+def _is_same(a: Array, b: Array) -> bool:
+    return a is b or (
+        (a.shape, a.dtype, _steps(a), a.ctypes.data) == (b.shape, b.dtype, _steps(b), b.ctypes.data)
+    )
+
+
+def _share_elements(a: Array, b: Array) -> bool:
+    try:
+        return np.shares_memory(a, b, _MAX_OVERLAP_WORK)
+    except np.exceptions.TooHardError:
+        return True

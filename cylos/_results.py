@@ -1,0 +1,44 @@
+"""The arrays that a call returns: their layout before the call, and their allocation."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cylos._arrays import Array
+from cylos._dtypes import Dtype
+from cylos._views import Shape, View, dense_strides
+
+
+class Result(NamedTuple):
+    """A new dense array. Its batch axes come first, and are outermost."""
+
+    view: View
+    dense_shape: Shape
+    transposition: Shape | None  # from the dense array's axes to the result's
+
+    def allocate(self) -> Array:
+        array = np.empty(self.dense_shape, self.view.dtype)
+        return array if self.transposition is None else array.transpose(self.transposition)
+
+
+def new_result(name: str, dtype: Dtype, batch: Shape, shape: Shape, order: Shape) -> Result:
+    """Lay out a result whose example axes lie in memory in `order`, outermost first."""
+    whole = batch + shape
+    axes = [*range(len(batch)), *(len(batch) + axis for axis in order)]
+    strides = dense_strides(whole, axes, dtype.itemsize)
+    return Result(
+        View(name, dtype, shape, strides[len(batch) :], strides[: len(batch)]),
+        tuple(whole[axis] for axis in axes),
+        None if axes == sorted(axes) else tuple(map(axes.index, range(len(axes)))),
+    )
+
+
+def view_of_out(out: View, result: View, batch: Shape, also: Dtype | None = None) -> View:
+    """Check that `out` can stand in for `result`, and return it as one example sees it."""
+    if out.shape != batch + result.shape:
+        raise ValueError(f"out has shape {out.shape}, expected {batch + result.shape}")
+    allowed = dict.fromkeys([result.dtype] if also is None else [result.dtype, also])
+    if out.dtype not in allowed:
+        raise TypeError(f"out has dtype {out.dtype}, expected {' or '.join(map(str, allowed))}")
+    strides = out.strides
+    return View("out", out.dtype, result.shape, strides[len(batch) :], strides[: len(batch)])

@@ -1,0 +1,32 @@
+"""What the processor and the OpenMP runtime offer. Built for the baseline, so it loads anywhere."""
+
+cdef extern from "runtime.h" nogil:
+    bint cpu_has_avx2()
+    bint cpu_has_avx512()
+    int openmp_version()
+    const char* openmp_library()
+    int openmp_max_threads()
+    int openmp_processors()
+    void openmp_release_threads()
+
+
+def simd_levels():
+    """The levels that this processor runs, from worst to best."""
+    return ["baseline"] + ["avx2"] * cpu_has_avx2() + ["avx512"] * cpu_has_avx512()
+
+
+def openmp():
+    """The OpenMP version as yyyymm and its library's path, or None for a serial build."""
+    return (openmp_version(), <bytes>openmp_library()) if openmp_version() else None
+
+
+def requested_threads():
+    return openmp_max_threads()
+
+
+def usable_processors():
+    return openmp_processors()
+
+
+def release_threads():
+    openmp_release_threads()

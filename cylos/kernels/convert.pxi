@@ -1,0 +1,164 @@
+# Copies between an array's memory, of any dtype and strides, and a kernel's buffers.
+
+from libc.stdint cimport (
+    INT64_MIN, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+)
+
+cdef extern from "platform.h" nogil:
+    index widen_halves(const uint16_t* source, float* buffer, index count)
+    index narrow_to_halves(const float* buffer, uint16_t* destination, index count)
+
+cdef extern from *:
+    # Distinct names let a fused type tell these from the integers that store them.
+    ctypedef struct float16 "uint16_t":
+        pass
+    ctypedef struct bfloat16 "uint16_t":
+        pass
+    ctypedef struct boolean "uint8_t":
+        pass
+
+ctypedef long double long_double
+
+ctypedef fused stored:
+    float16
+    bfloat16
+    float
+    double
+    long_double
+    boolean
+    int8_t
+    int16_t
+    int32_t
+    int64_t
+    uint8_t
+    uint16_t
+    uint32_t
+    uint64_t
+
+# What buffers hold: the computing type, or class ids.
+ctypedef fused number:
+    float
+    double
+    int64_t
+
+# `runs` runs of `length` elements each. Run r lies at data + r * run_stride in the
+# array, and at r * pitch in the buffer.
+ctypedef struct Patch:
+    char* data
+    index length, stride
+    index runs, run_stride
+    index pitch
+
+
+cdef inline int64_t whole_or_invalid(long_double x) noexcept nogil:
+    """x if it is a whole number, or else a value that is no class's id."""
+    if not -2.0**63 < x < 2.0**63:
+        return INT64_MIN
+    return <int64_t>x if <int64_t>x == x else INT64_MIN
+
+
+cdef inline void decode(const stored* source, number* into) noexcept nogil:
+    cdef float widened
+    if stored is float16 or stored is bfloat16:
+        if stored is float16:
+            widened = from_float16((<const uint16_t*>source)[0])
+        else:
+            widened = from_bfloat16((<const uint16_t*>source)[0])
+        decode(&widened, into)
+    elif stored is boolean:
+        into[0] = (<const uint8_t*>source)[0] != 0
+    elif number is int64_t and (stored is float or stored is double or stored is long_double):
+        into[0] = whole_or_invalid(source[0])
+    else:
+        into[0] = <number>source[0]
+
+
+cdef inline void encode(number x, stored* destination) noexcept nogil:
+    if stored is float16:
+        (<uint16_t*>destination)[0] = to_float16(<float>x)
+    elif stored is bfloat16:
+        (<uint16_t*>destination)[0] = to_bfloat16(<float>x)
+    elif stored is not boolean:
+        destination[0] = <stored>x
+
+
+cdef inline void read_runs(const stored* data, const Patch* patch, number* buffer) noexcept nogil:
+    cdef index length = patch.length, stride = patch.stride, _run, i, done = 0
+    cdef number repeated
+    for _run in range(patch.runs):
+        if stride == sizeof(stored):
+            if stored is float16 and number is float:
+                done = widen_halves(<const uint16_t*>data, buffer, length)
+            for i in range(done, length):
+                decode(data + i, buffer + i)
+        elif stride == 0:
+            decode(data, &repeated)
+            fill(buffer, length, repeated)
+        else:
+            for i in range(length):
+                decode(<const stored*>(<const char*>data + i * stride), buffer + i)
+        data = <const stored*>(<const char*>data + patch.run_stride)
+        buffer += patch.pitch
+
+
+cdef inline void write_runs(stored* data, const Patch* patch, const number* buffer) noexcept nogil:
+    cdef index length = patch.length, stride = patch.stride, _run, i, done = 0
+    for _run in range(patch.runs):
+        if stride == sizeof(stored):
+            if stored is float16 and number is float:
+                done = narrow_to_halves(buffer, <uint16_t*>data, length)
+            for i in range(done, length):
+                encode(buffer[i], data + i)
+        else:
+            for i in range(length):
+                encode(buffer[i], <stored*>(<char*>data + i * stride))
+        data = <stored*>(<char*>data + patch.run_stride)
+        buffer += patch.pitch
+
+
+cdef inline void fill(number* buffer, index count, number x) noexcept nogil:
+    cdef index i
+    for i in range(count):
+        buffer[i] = x
+
+
+cdef void read_patch(Dtype dtype, const Patch* patch, number* buffer) noexcept nogil:
+    if dtype == FLOAT16:
+        read_runs(<const float16*>patch.data, patch, buffer)
+    elif dtype == BFLOAT16:
+        read_runs(<const bfloat16*>patch.data, patch, buffer)
+    elif dtype == FLOAT32:
+        read_runs(<const float*>patch.data, patch, buffer)
+    elif dtype == FLOAT64:
+        read_runs(<const double*>patch.data, patch, buffer)
+    elif dtype == LONG_DOUBLE:
+        read_runs(<const long_double*>patch.data, patch, buffer)
+    elif dtype == BOOL:
+        read_runs(<const boolean*>patch.data, patch, buffer)
+    elif dtype == INT8:
+        read_runs(<const int8_t*>patch.data, patch, buffer)
+    elif dtype == INT16:
+        read_runs(<const int16_t*>patch.data, patch, buffer)
+    elif dtype == INT32:
+        read_runs(<const int32_t*>patch.data, patch, buffer)
+    elif dtype == INT64:
+        read_runs(<const int64_t*>patch.data, patch, buffer)
+    elif dtype == UINT8:
+        read_runs(<const uint8_t*>patch.data, patch, buffer)
+    elif dtype == UINT16:
+        read_runs(<const uint16_t*>patch.data, patch, buffer)
+    elif dtype == UINT32:
+        read_runs(<const uint32_t*>patch.data, patch, buffer)
+    elif dtype == UINT64:
+        read_runs(<const uint64_t*>patch.data, patch, buffer)
+
+
+cdef void write_patch(Dtype dtype, const Patch* patch, const number* buffer) noexcept nogil:
+    if dtype == FLOAT16:
+        write_runs(<float16*>patch.data, patch, buffer)
+    elif dtype == BFLOAT16:
+        write_runs(<bfloat16*>patch.data, patch, buffer)
+    elif dtype == FLOAT32:
+        write_runs(<float*>patch.data, patch, buffer)
+    elif dtype == FLOAT64:
+        write_runs(<double*>patch.data, patch, buffer)

@@ -1,0 +1,120 @@
+# The driver of the elementwise losses: blocks, weights and range checks.
+
+cdef enum:
+    # The odd line keeps the buffers off each other's cache sets.
+    BUFFER = BLOCK + LANES
+    LONG_RUN = 4 * LANES
+
+
+cdef inline real* buffer_for(real* scratch, Slot slot) noexcept nogil:
+    return scratch + <int>slot * BUFFER
+
+
+cdef index next_block_size(const Job* job, index start, index stop) noexcept nogil:
+    """Cut blocks where that lets them be used in place: at the input's gaps, and before a tail."""
+    cdef const Operand* input = operand_in(job, INPUT)
+    cdef index count = min(<index>BLOCK, stop - start)
+    if input.data != NULL and input.walk.shape[0] >= LONG_RUN:
+        count = locate(input, start, count).length
+    return count - count % LANES if count >= LONG_RUN else count
+
+
+cdef const real* fetch_weights(
+    const Job* job, index start, index count, real* scratch
+) noexcept nogil:
+    """The product of the element weights and the sample weights."""
+    cdef Slot first = WEIGHT if has(job, WEIGHT) else SAMPLE_WEIGHT
+    cdef real* product = buffer_for(scratch, WEIGHT)
+    cdef const real* weights = fetch(operand_in(job, first), start, count, product)
+    if first == SAMPLE_WEIGHT or not has(job, SAMPLE_WEIGHT):
+        return weights
+    cdef const real* sample_weights = fetch(
+        operand_in(job, SAMPLE_WEIGHT), start, count, buffer_for(scratch, SAMPLE_WEIGHT)
+    )
+    cdef real weight, sample_weight, both
+    cdef index i
+    for i in range(whole_lines(count)):
+        weight, sample_weight = weights[i], sample_weights[i]
+        both = times(weight, sample_weight)
+        product[i] = <real>0 if sample_weight == 0 else both
+    return product
+
+
+cdef const real* fetch_screened(
+    const Job* job, Task* task, Slot slot, index start, index count, real* scratch
+) noexcept nogil:
+    cdef const Operand* operand = operand_in(job, slot)
+    cdef real* buffer = buffer_for(scratch, slot)
+    if operand.data == NULL:
+        return buffer  # the formula does not read it
+    cdef const real* values = fetch(operand, start, count, buffer)
+    if not (operand.walk.bounded and any_outside(operand.walk, values, whole_lines(count))):
+        return values
+    cdef const real* weights = fetch_weights(job, start, count, scratch)
+    cdef index bad = poison_outside(operand.walk, values, weights, whole_lines(count), buffer)
+    if bad >= 0:
+        report(task, slot, start + bad)
+    return buffer
+
+
+cdef void run_block(
+    const Job* job, Task* task, index start, index count, const real* options, real* scratch
+) noexcept nogil:
+    cdef Block block
+    block.input = fetch_screened(job, task, INPUT, start, count, scratch)
+    block.target = fetch_screened(job, task, TARGET, start, count, scratch)
+    block.extra = fetch_screened(job, task, EXTRA, start, count, scratch)
+    if not job.wants:
+        return
+    block.lines, block.wants = ceil_div(count, LANES), job.wants
+
+    cdef bint weighted = has(job, WEIGHT) or has(job, SAMPLE_WEIGHT)
+    cdef real* scales = buffer_for(scratch, GRAD_OUTPUT)
+    block.scale, block.scales, block.weights = 1, scales, NULL
+    if job.wants & WANTS_GRAD:
+        block.scale = grad_scale(job, start // job.group_size)
+        # Only the weighted loop lets a zero cancel an infinity.
+        weighted = weighted or <real>block.scale == 0 or not has_one_scale(job, start, count)
+        if weighted:
+            gather_grad_scales(job, start, count, scales)
+    if weighted:
+        block.weights = fetch_weights(job, start, count, scratch)
+
+    cdef real* losses = buffer_for(scratch, VALUE)
+    cdef real* grads = buffer_for(scratch, GRAD)
+    block.grads = place_for(operand_in(job, GRAD), start, count, grads)
+    block.losses = losses
+    if is_unreduced(job):
+        block.losses = place_for(operand_in(job, VALUE), start, count, losses)
+    block.ahead[0] = lookahead_for(operand_in(job, INPUT), start + count)
+    block.ahead[1] = lookahead_for(operand_in(job, TARGET), start + count)
+    block.ahead[2] = lookahead_for(operand_in(job, GRAD), start + count)
+
+    apply_formula(job.formula, &block, options)
+    if job.wants & WANTS_GRAD and block.grads == grads:
+        scatter(operand_in(job, GRAD), start, count, grads)
+    if job.wants & WANTS_VALUE and block.losses == losses:
+        deliver(job, task, start, count, losses)
+
+
+cdef void run_blocks(const Job* job, Task* task, real* scratch) noexcept nogil:
+    cdef real[MAX_OPTIONS] options
+    cdef index start = task.start, count, i
+    for i in range(MAX_OPTIONS):
+        options[i] = <real>job.options[i]
+    while start < task.stop:
+        count = next_block_size(job, start, task.stop)
+        run_block(job, task, start, count, options, scratch)
+        start += count
+
+
+cdef void elementwise_task(const Job* job, Task* task) noexcept nogil:
+    if job.is_double:
+        run_blocks(job, task, <double*>task.scratch)
+    else:
+        run_blocks(job, task, <float*>task.scratch)
+
+
+cdef int run_elementwise(Job* job) except -1 nogil:
+    cdef Schedule schedule = schedule_items(job, elementwise_task, TASK_ELEMENTS)
+    return run_schedule(job, schedule, <int>SLOTS * BUFFER * real_size(job))

@@ -1,0 +1,101 @@
+# Inline exp and log. A call into libm would stop a loop from vectorising.
+#
+# A bare literal is a double and would widen float arithmetic, hence the casts to real.
+
+from libc.math cimport M_LN2, M_LOG2E, M_SQRT1_2, fabs, fabsf
+
+
+cdef inline real magnitude(real x) noexcept nogil:
+    if real is float:
+        return fabsf(x)
+    else:
+        return fabs(x)
+
+
+cdef inline real at_least(real x, real floor) noexcept nogil:
+    """max(x, floor), with a NaN x kept."""
+    return floor if x < floor else x
+
+
+cdef inline real times(real coefficient, real x) noexcept nogil:
+    """The product, where a zero coefficient cancels even an infinity or a NaN."""
+    cdef real product = coefficient * x
+    return <real>0 if coefficient == 0 else product
+
+
+cdef inline real exp_nonpositive(real x) noexcept nogil:
+    """exp(x) for x <= 0. Results below the smallest normal number may be 0."""
+    # Adding `shift` rounds x / log(2) to a whole n, and leaves n plus the exponent
+    # bias in the low bits. The high part of log(2) is short, so n times it is exact.
+    cdef real shift, ln2_high, ln2_low, underflow, power
+    if real is float:
+        shift, underflow = 1.5 * 2**23 + 127, -87.4
+        ln2_high, ln2_low = 0.693145751953125, 1.4286068203094173e-06
+    else:
+        shift, underflow = 1.5 * 2.0**52 + 1023, -708.4
+        ln2_high, ln2_low = 0.6931471805598903, 5.497923018708371e-14
+    cdef real shifted = x * <real>M_LOG2E + shift
+    cdef real n = shifted - shift
+    cdef real r = (x - n * ln2_high) - n * ln2_low
+    if real is float:
+        power = float_from(float_bits(shifted) << 23)
+    else:
+        power = double_from(double_bits(shifted) << 52)
+    cdef real result = ((exp_remainder(r) * r + <real>1) * r + <real>1) * power
+    return <real>0 if x < underflow else result
+
+
+cdef inline double log1p_by_atanh(double x, double s, double remainder) noexcept nogil:
+    # log1p(x) = 2 atanh(s) for s = x / (2 + x). Writing 2 s as x - s x keeps the
+    # leading term free of the division's rounding.
+    return x - s * (x - s * s * remainder)
+
+
+cdef inline real log1p_near_zero(real x) noexcept nogil:
+    """log(1 + x) for 1 + x in [sqrt(1/2), sqrt(2)]."""
+    cdef double s
+    if real is float:
+        return x + x * x * log1p_remainder_near_zero(x)
+    else:
+        s = x / (2 + x)
+        return log1p_by_atanh(x, s, atanh_remainder_near_zero(s * s))
+
+
+cdef inline real log1p_to_one(real x) noexcept nogil:
+    """log(1 + x) for x in [0, 1]."""
+    cdef double s
+    if real is float:
+        return x + x * x * log1p_remainder_to_one(x)
+    else:
+        s = x / (2 + x)
+        return log1p_by_atanh(x, s, atanh_remainder_to_third(s * s))
+
+
+cdef inline real nearest_log2(real x, real* inverse_power) noexcept nogil:
+    """The whole k that puts x / 2^k in [sqrt(1/2), sqrt(2)). Also stores 2^-k."""
+    cdef uint32_t field
+    cdef uint64_t wide_field
+    if real is float:
+        field = (float_bits(x) + (float_bits(1) - float_bits(M_SQRT1_2))) >> 23
+        inverse_power[0] = float_from((254U - field) << 23)
+        return <float>(<int32_t>field - 127)
+    else:
+        wide_field = (double_bits(x) + (double_bits(1) - double_bits(M_SQRT1_2))) >> 52
+        inverse_power[0] = double_from((2046U - wide_field) << 52)
+        # Only AVX-512 converts 64-bit integers, so the field goes into 2^52's low bits.
+        return double_from(double_bits(2.0**52) | wide_field) - (2.0**52 + 1023)
+
+
+cdef inline real log_normal(real x, real log2_offset) noexcept nogil:
+    """log(x * 2^log2_offset) for a positive normal x. A zero x counts as 2^-bias."""
+    cdef real inverse_power
+    cdef real k = nearest_log2(x, &inverse_power) + log2_offset
+    return k * <real>M_LN2 + log1p_near_zero(x * inverse_power - <real>1)
+
+
+cdef inline real log1p_finite(real x) noexcept nogil:
+    """log(1 + x) for -1 < x < 2^126."""
+    cdef real inverse_power
+    cdef real k = nearest_log2(<real>1 + x, &inverse_power)
+    # The reduced argument comes from x itself, not from the rounded 1 + x.
+    return k * <real>M_LN2 + log1p_near_zero(x * inverse_power + (inverse_power - <real>1))

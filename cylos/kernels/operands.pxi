@@ -1,0 +1,128 @@
+# Finding an operand's items by their position in the plan's order.
+
+from libc.stdint cimport uintptr_t
+
+cdef extern from "platform.h" nogil:
+    void prefetch(uintptr_t address)
+
+# Memory that a later step will need, to be requested a line at a time during this one.
+ctypedef struct Lookahead:
+    uintptr_t address
+    index pitch  # bytes from line to line
+    index spacing  # bytes between the requests for one line
+
+
+cdef inline Patch locate(const Operand* operand, index position, index count) noexcept nogil:
+    """The longest patch that starts at item `position` and has at most `count` items."""
+    cdef const Walk* walk = operand.walk
+    cdef Patch patch = Patch(operand.data, count, walk.strides[0], 1, 0, 0)
+    cdef index[2] left = [count, 1]  # items to the end of the two innermost axes
+    cdef index coordinate
+    cdef int axis
+    for axis in range(walk.ndim):
+        coordinate = position
+        if axis < walk.ndim - 1:
+            coordinate, position = position % walk.shape[axis], position // walk.shape[axis]
+        patch.data += coordinate * walk.strides[axis]
+        if axis < 2:
+            left[axis] = walk.shape[axis] - coordinate
+    patch.length = patch.pitch = min(count, left[0])
+    if left[0] == walk.shape[0] and count >= 2 * left[0]:
+        patch.runs, patch.run_stride = min(count // left[0], left[1]), walk.strides[1]
+    return patch
+
+
+cdef inline bint is_uniform(const Operand* operand) noexcept nogil:
+    """Whether all items are the same. An absent operand is 1 throughout."""
+    return operand.data == NULL or (operand.walk.ndim == 1 and operand.walk.strides[0] == 0)
+
+
+cdef inline bint holds(const Operand* operand, const number* buffer) noexcept nogil:
+    """Whether the operand has the buffer's type."""
+    if number is float:
+        return operand.walk.dtype == FLOAT32
+    elif number is double:
+        return operand.walk.dtype == FLOAT64
+    else:
+        return operand.walk.dtype == INT64
+
+
+cdef void gather(const Operand* operand, index start, index count, number* buffer) noexcept nogil:
+    cdef index done = 0
+    cdef Patch patch
+    if operand.data == NULL:
+        fill(buffer, count, <number>1)
+        return
+    while done < count:
+        patch = locate(operand, start + done, count - done)
+        read_patch(operand.walk.dtype, &patch, buffer + done)
+        done += patch.runs * patch.length
+
+
+cdef void scatter(
+    const Operand* operand, index start, index count, const number* buffer
+) noexcept nogil:
+    cdef index done = 0
+    cdef Patch patch
+    while done < count:
+        patch = locate(operand, start + done, count - done)
+        write_patch(operand.walk.dtype, &patch, buffer + done)
+        done += patch.runs * patch.length
+
+
+cdef inline double item_of(const Operand* operand, index position) noexcept nogil:
+    cdef double item = 1
+    if operand.data != NULL:
+        gather(operand, position, 1, &item)
+    return item
+
+
+cdef inline number* place_for(
+    const Operand* operand, index start, index count, number* buffer
+) noexcept nogil:
+    """The operand's own memory if whole lines can be used there as they lie, else `buffer`."""
+    cdef Patch patch
+    if operand.data == NULL or count % LANES != 0 or not holds(operand, buffer):
+        return buffer
+    patch = locate(operand, start, count)
+    if patch.length == count and patch.stride == sizeof(number):
+        return <number*>patch.data
+    return buffer
+
+
+cdef const number* fetch(
+    const Operand* operand, index start, index count, number* buffer
+) noexcept nogil:
+    """Items as whole lines. The last item is repeated as padding, so padding is never at fault."""
+    cdef number* place = place_for(operand, start, count, buffer)
+    if place == buffer:
+        gather(operand, start, count, buffer)
+        fill(buffer + count, whole_lines(count) - count, buffer[count - 1])
+    return place
+
+
+cdef inline Lookahead lookahead_at(const void* address, index pitch, index span) noexcept nogil:
+    """Lines `pitch` bytes apart, each covering `span` bytes."""
+    return Lookahead(<uintptr_t>address, pitch, span // 4)
+
+
+cdef inline Lookahead no_lookahead(const void* cached) noexcept nogil:
+    return lookahead_at(cached, 0, 0)
+
+
+cdef inline Lookahead lookahead_for(const Operand* operand, index position) noexcept nogil:
+    """The operand's items from `position` on, if they are contiguous."""
+    if operand.data == NULL or operand.walk.strides[0] != operand.walk.itemsize:
+        return no_lookahead(operand)
+    cdef index span = LANES * operand.walk.itemsize
+    return lookahead_at(locate(operand, position, 1).data, span, span)
+
+
+cdef inline void request_line(const Lookahead* ahead, index line, size_t itemsize) noexcept nogil:
+    """Prefetch one line, with as many requests as items of that size need."""
+    cdef uintptr_t address = ahead.address + line * ahead.pitch
+    cdef index i
+    for i in range(4):
+        prefetch(address + i * ahead.spacing)
+        if itemsize == 8:
+            prefetch(address + i * ahead.spacing + ahead.spacing // 2)

@@ -1,0 +1,59 @@
+/* What Cython cannot say: control registers, cache hints and half-precision instructions. */
+#ifndef CYLOS_PLATFORM_H
+#define CYLOS_PLATFORM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+/* Set this thread's floating-point mode, and return the old one. Setting all of it
+   keeps results independent of which thread runs a task. `flush` turns subnormal
+   results, which cost an x86 core over 100 cycles each, into zeros. */
+static inline unsigned enter_float_mode(int flush) {
+#if defined(__x86_64__)
+    unsigned saved = _mm_getcsr();
+    _mm_setcsr(_MM_MASK_MASK | _MM_ROUND_NEAREST | (flush ? _MM_FLUSH_ZERO_ON : 0));
+    return saved;
+#else
+    return 0;
+#endif
+}
+
+static inline void leave_float_mode(unsigned saved) {
+#if defined(__x86_64__)
+    _mm_setcsr(saved);
+#endif
+}
+
+/* Takes an integer, since the address may lie beyond the end of its array. */
+static inline void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+
+/* These convert as many whole vectors as the hardware can, and return the elements done. */
+static inline ptrdiff_t widen_halves(const uint16_t *from, float *to, ptrdiff_t count) {
+    ptrdiff_t i = 0;
+#if defined(__AVX512F__)
+    for (; i + 16 <= count; i += 16)
+        _mm512_storeu_ps(to + i, _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(from + i))));
+#elif defined(__F16C__)
+    for (; i + 8 <= count; i += 8)
+        _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from + i))));
+#endif
+    return i;
+}
+
+static inline ptrdiff_t narrow_to_halves(const float *from, uint16_t *to, ptrdiff_t count) {
+    ptrdiff_t i = 0;
+#if defined(__AVX512F__)
+    for (; i + 16 <= count; i += 16)
+        _mm256_storeu_si256((__m256i *)(to + i), _mm512_cvtps_ph(_mm512_loadu_ps(from + i), 0));
+#elif defined(__F16C__)
+    for (; i + 8 <= count; i += 8)
+        _mm_storeu_si128((__m128i *)(to + i), _mm256_cvtps_ph(_mm256_loadu_ps(from + i), 0));
+#endif
+    return i;
+}
+
+#endif

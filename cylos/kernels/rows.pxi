@@ -1,0 +1,111 @@
+# What a batch of up to LANES rows needs besides its scores: weights, scales and labels.
+
+from libc.math cimport NAN
+
+# Offsets of the lines in a batch's table. Each line has one figure per row.
+cdef enum:
+    ROW_WEIGHT = 0 * LANES  # 0 for a masked row, NaN for one with a bad label
+    ROW_SCALE = 1 * LANES
+    LABEL_WEIGHT = 2 * LANES
+    ROW_LOSS = 3 * LANES
+    ROW_FACTOR = 4 * LANES
+    # The statistics of a row, or of one segment of it:
+    PEAK = 5 * LANES
+    EXCESS = 6 * LANES
+    MASS = 7 * LANES
+    SPREAD = 8 * LANES
+    STATISTICS = 4
+    TABLE_SIZE = 9 * LANES
+
+cdef enum:
+    NO_LABEL = -1
+    BAD_LABEL = -2
+
+
+cdef inline void read_row_weights(
+    const Job* job, index start, index count, real* table
+) noexcept nogil:
+    gather(operand_in(job, SAMPLE_WEIGHT), start, count, table + ROW_WEIGHT)
+    if job.wants & WANTS_GRAD:
+        gather_grad_scales(job, start, count, table + ROW_SCALE)
+
+
+cdef void read_labels(
+    const Job* job, Task* task, index start, index count, real* table, int64_t* labels
+) noexcept nogil:
+    """Read class ids. Masked rows get NO_LABEL, and ids that name no class get BAD_LABEL."""
+    cdef int64_t ignored = job.ignored_label, classes = job.classes, label
+    cdef bint ignores = job.has_ignored_label, masked, bad
+    cdef index r, faults = 0
+    cdef real weight
+    gather(operand_in(job, TARGET), start, count, labels)
+    for r in range(count):
+        label, weight = labels[r], table[ROW_WEIGHT + r]
+        masked = (weight == 0) | (ignores & (label == ignored))
+        bad = <uint64_t>label >= <uint64_t>classes
+        label = BAD_LABEL if bad else label
+        labels[r] = NO_LABEL if masked else label
+        table[ROW_WEIGHT + r] = <real>0 if masked else weight
+        faults += labels[r] == BAD_LABEL
+    if faults:
+        for r in range(count):
+            if labels[r] == BAD_LABEL:
+                report(task, TARGET, (start + r) * classes)
+
+
+cdef inline void spoil_bad_rows(index count, const int64_t* labels, real* table) noexcept nogil:
+    cdef index r
+    cdef real weight
+    for r in range(count):
+        weight = table[ROW_WEIGHT + r]
+        table[ROW_WEIGHT + r] = <real>NAN if labels[r] == BAD_LABEL else weight
+
+
+cdef void read_label_weights(
+    const Job* job, index start, index count, const int64_t* labels, real* table
+) noexcept nogil:
+    """The class weight of each row's label, or 1 where there is none."""
+    cdef const Operand* weight = operand_in(job, WEIGHT)
+    cdef real* into = table + LABEL_WEIGHT
+    cdef Patch patch
+    cdef index r
+    fill(into, LANES, <real>1)
+    if weight.data == NULL:
+        return
+    cdef bint is_plain = is_uniform(weight) and holds(weight, into)
+    for r in range(count):
+        if labels[r] < 0:
+            continue
+        if is_plain:
+            into[r] = (<real*>(weight.data + labels[r] * weight.walk.class_stride))[0]
+        else:
+            patch = locate(weight, start + r, 1)
+            patch.data += labels[r] * weight.walk.class_stride
+            read_patch(weight.walk.dtype, &patch, into + r)
+
+
+cdef void add_label_shares(const Job* job, Task* task, real* table) noexcept nogil:
+    cdef int64_t[LANES] labels
+    cdef index start = task.start, count, r
+    while start < task.stop:
+        count = min(<index>LANES, task.stop - start)
+        read_row_weights(job, start, count, table)
+        read_labels(job, task, start, count, table, labels)
+        read_label_weights(job, start, count, labels, table)
+        for r in range(count):
+            table[ROW_LOSS + r] = table[ROW_WEIGHT + r] * table[LABEL_WEIGHT + r]
+        deliver(job, task, start, count, table + ROW_LOSS)
+        start += count
+
+
+cdef void label_shares_task(const Job* job, Task* task) noexcept nogil:
+    if job.is_double:
+        add_label_shares(job, task, <double*>task.scratch)
+    else:
+        add_label_shares(job, task, <float*>task.scratch)
+
+
+cdef int run_label_shares(Job* job) except -1 nogil:
+    """Sum the labels' weights: the denominator of a mean over class ids."""
+    cdef Schedule schedule = schedule_items(job, label_shares_task, TASK_ELEMENTS)
+    return run_schedule(job, schedule, TABLE_SIZE * real_size(job))

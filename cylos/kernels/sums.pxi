@@ -1,0 +1,74 @@
+# Sums whose error does not grow with their length, in an order fixed by that length alone.
+
+from libc.math cimport isfinite
+
+# A compensated sum: `carry` collects what each addition rounds away.
+ctypedef struct Sum:
+    double total, carry
+
+
+cdef inline void add_compensated(real* total, real* carry, real x) noexcept nogil:
+    cdef real rounded = total[0] + x
+    cdef real taken = rounded - total[0]
+    carry[0] += (total[0] - (rounded - taken)) + (x - taken)
+    total[0] = rounded
+
+
+cdef inline real settle(real total, real carry) noexcept nogil:
+    # The carry of an infinite total is NaN.
+    cdef real corrected = total + carry
+    return corrected if carry == carry else total
+
+
+cdef inline void add(Sum* running, double x) noexcept nogil:
+    add_compensated(&running.total, &running.carry, x)
+
+
+cdef inline double total_of(const Sum* running) noexcept nogil:
+    return settle(running.total, running.carry)
+
+
+cdef inline void add_upper_half(real* line, int half) noexcept nogil:
+    cdef int i
+    for i in range(half):
+        line[i] += line[half + i]
+
+
+cdef inline real fold_sum(real* line) noexcept nogil:
+    """The pairwise sum of a line, which it overwrites."""
+    add_upper_half(line, 32)
+    add_upper_half(line, 16)
+    add_upper_half(line, 8)
+    add_upper_half(line, 4)
+    return (line[0] + line[2]) + (line[1] + line[3])
+
+
+cdef inline real sum_in_lanes(const real* values, index count) noexcept nogil:
+    cdef real[LANES] lanes
+    cdef index i
+    for i in range(LANES):
+        lanes[i] = 0
+    while count >= 4 * LANES:
+        for i in range(LANES):
+            lanes[i] += (
+                (values[i] + values[LANES + i]) + (values[2 * LANES + i] + values[3 * LANES + i])
+            )
+        values, count = values + 4 * LANES, count - 4 * LANES
+    while count > 0:
+        for i in range(min(count, <index>LANES)):
+            lanes[i] += values[i]
+        values, count = values + LANES, count - LANES
+    return fold_sum(lanes)
+
+
+cdef void add_all(Sum* running, const real* values, index count) noexcept nogil:
+    """Add up to BLOCK values."""
+    cdef real subtotal
+    cdef index i
+    if count > 16:
+        subtotal = sum_in_lanes(values, count)
+        if isfinite(subtotal):  # what overflows a float may still fit a double
+            add(running, subtotal)
+            return
+    for i in range(count):
+        add(running, values[i])

@@ -1,0 +1,189 @@
+# Splitting a job among threads, and summing each group's losses.
+#
+# Tasks are cut by shape alone and their sums are added in order, so the number of
+# threads never changes a bit of the result.
+
+from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
+from cpython.pyport cimport PY_SSIZE_T_MAX
+from cython.parallel cimport prange, threadid
+from libc.math cimport NAN
+from libc.stdint cimport uintptr_t
+
+cdef extern from "platform.h" nogil:
+    unsigned enter_float_mode(bint flush)
+    void leave_float_mode(unsigned saved)
+
+cdef index NO_FAULT = PY_SSIZE_T_MAX
+
+ctypedef struct Task:
+    index start, stop  # its items
+    void* scratch
+    index fault
+    index group, left  # the group being summed, and how many of its items are to come
+    Sum running
+
+ctypedef void (*Work)(const Job* job, Task* task) noexcept nogil
+
+# A task is some whole groups, or one of the `pieces` of a large group.
+ctypedef struct Schedule:
+    Work work
+    index tasks, items_per_task, pieces
+    bint flushes_subnormals
+    double* piece_sums
+
+ctypedef struct Worker:
+    void* scratch
+    index fault
+
+
+cdef inline void* allocate(size_t size) except NULL nogil:
+    cdef void* memory = PyMem_RawMalloc(size)
+    if memory == NULL:
+        with gil:
+            raise MemoryError(f"could not allocate {size} bytes of working memory")
+    return memory
+
+
+cdef inline void report(Task* task, Slot slot, index position) noexcept nogil:
+    task.fault = min(task.fault, position * <int>SLOTS + <int>slot)
+
+
+cdef inline double denominator_of(const Job* job, index group) noexcept nogil:
+    return job.divisor * item_of(operand_in(job, DENOMINATOR), group)
+
+
+cdef void write_value(const Job* job, index group, double total) noexcept nogil:
+    cdef double denominator = denominator_of(job, group)
+    cdef double value = total * job.scale / denominator if denominator != 0 else NAN
+    scatter(operand_in(job, VALUE), group, 1, &value)
+
+
+cdef inline bint is_unreduced(const Job* job) noexcept nogil:
+    return job.group_size == 1 and job.scale == job.divisor == 1 and not has(job, DENOMINATOR)
+
+
+cdef void deliver(
+    const Job* job, Task* task, index start, index count, const real* losses
+) noexcept nogil:
+    """Take the losses of a task's next items, at most BLOCK of them."""
+    cdef index taken
+    if is_unreduced(job):
+        scatter(operand_in(job, VALUE), start, count, losses)
+        return
+    while count > 0:
+        taken = min(count, task.left)
+        add_all(&task.running, losses, taken)
+        losses, count, task.left = losses + taken, count - taken, task.left - taken
+        if task.left == 0:
+            write_value(job, task.group, total_of(&task.running))
+            task.group, task.left, task.running = task.group + 1, job.group_size, Sum(0, 0)
+
+
+cdef inline bint has_one_scale(const Job* job, index start, index count) noexcept nogil:
+    if is_uniform(operand_in(job, GRAD_OUTPUT)) and is_uniform(operand_in(job, DENOMINATOR)):
+        return True
+    return start % job.group_size + count <= job.group_size
+
+
+cdef inline double grad_scale(const Job* job, index group) noexcept nogil:
+    """What a group's gradient is multiplied by, apart from weights."""
+    cdef double denominator = denominator_of(job, group)
+    if denominator == 0:
+        return 0
+    return item_of(operand_in(job, GRAD_OUTPUT), group) * job.scale / denominator
+
+
+cdef void gather_grad_scales(const Job* job, index start, index count, real* scales) noexcept nogil:
+    cdef index group = start // job.group_size, done = 0, taken
+    if has_one_scale(job, start, count):
+        fill(scales, count, <real>grad_scale(job, group))
+    elif is_unreduced(job):
+        gather(operand_in(job, GRAD_OUTPUT), start, count, scales)
+    else:
+        while done < count:
+            taken = min(count - done, (group + 1) * job.group_size - (start + done))
+            fill(scales + done, taken, <real>grad_scale(job, group))
+            group, done = group + 1, done + taken
+
+
+cdef Schedule schedule_items(const Job* job, Work work, index grain) noexcept nogil:
+    """Tasks of about `grain` of the job's items."""
+    cdef index size = job.group_size, items = job.groups * size, pieces = ceil_div(size, grain)
+    if items == 0:
+        return Schedule(work, 0, 0, 1, True, NULL)
+    if pieces > 1:
+        return Schedule(work, job.groups * pieces, grain, pieces, True, NULL)
+    grain -= grain % size
+    return Schedule(work, ceil_div(items, grain), grain, 1, True, NULL)
+
+
+cdef Schedule schedule_numbered(Work work, index tasks) noexcept nogil:
+    """Tasks that sum nothing, each told its number as `start`."""
+    return Schedule(work, tasks, 0, 1, True, NULL)
+
+
+cdef void run_task(
+    const Job* job, const Schedule* schedule, index number, Worker* worker
+) noexcept nogil:
+    cdef index size = job.group_size, limit = job.groups * size
+    cdef Task task = Task(number, number + 1, worker.scratch, worker.fault, 0, size, Sum(0, 0))
+    if schedule.pieces > 1:
+        task.group = number // schedule.pieces
+        task.start = task.group * size + number % schedule.pieces * schedule.items_per_task
+        task.stop = min(task.start + schedule.items_per_task, (task.group + 1) * size)
+    elif schedule.items_per_task > 0:
+        task.start = number * schedule.items_per_task
+        task.stop = min(task.start + schedule.items_per_task, limit)
+        task.group = task.start // size
+    cdef unsigned saved_mode = enter_float_mode(schedule.flushes_subnormals)
+    schedule.work(job, &task)
+    leave_float_mode(saved_mode)
+    if schedule.pieces > 1:
+        schedule.piece_sums[number] = total_of(&task.running)
+    worker.fault = task.fault
+
+
+cdef void add_pieces(const Job* job, const Schedule* schedule) noexcept nogil:
+    cdef index group, piece
+    cdef Sum running
+    for group in range(job.groups):
+        running = Sum(0, 0)
+        for piece in range(schedule.pieces):
+            add(&running, schedule.piece_sums[group * schedule.pieces + piece])
+        write_value(job, group, total_of(&running))
+
+
+cdef inline size_t whole_cache_lines(size_t size) noexcept nogil:
+    return ceil_div(size, CACHE_LINE) * CACHE_LINE
+
+
+cdef int run_schedule(Job* job, Schedule schedule, size_t scratch_size) except -1 nogil:
+    """Run every task, giving each thread scratch memory of its own."""
+    cdef int threads = max(1, min(job.threads, schedule.tasks)), thread
+    cdef index number, group
+    cdef size_t share = CACHE_LINE + whole_cache_lines(scratch_size)  # a Worker, then its scratch
+    cdef size_t sums_size = schedule.tasks * sizeof(double) if schedule.pieces > 1 else 0
+    cdef void* memory = allocate(CACHE_LINE + threads * share + sums_size)
+    cdef char* shares = <char*>whole_cache_lines(<uintptr_t>memory)
+    schedule.piece_sums = <double*>(shares + threads * share)
+    for thread in range(threads):
+        (<Worker*>(shares + thread * share))[0] = Worker(
+            shares + thread * share + CACHE_LINE, NO_FAULT
+        )
+
+    if threads == 1:
+        for number in range(schedule.tasks):
+            run_task(job, &schedule, number, <Worker*>shares)
+    else:
+        for number in prange(schedule.tasks, num_threads=threads, schedule="guided"):
+            run_task(job, &schedule, number, <Worker*>(shares + threadid() * share))
+
+    for thread in range(threads):
+        job.fault = min(job.fault, (<Worker*>(shares + thread * share)).fault)
+    if job.wants & WANTS_VALUE and schedule.pieces > 1:
+        add_pieces(job, &schedule)
+    elif job.wants & WANTS_VALUE and job.group_size == 0:
+        for group in range(job.groups):
+            write_value(job, group, 0)
+    PyMem_RawFree(memory)
+    return 0

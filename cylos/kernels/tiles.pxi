@@ -1,0 +1,152 @@
+# How kernels over a class axis see their data: as tiles, made of lines of LANES elements.
+#
+# A tile *along* a row puts consecutive classes in a line's lanes. It suits wide rows.
+# A tile *across* rows gives each lane a row and each line a class. It suits strided
+# classes, and few classes, which are transposed as they are read. The same vector
+# loops serve both. A row too long for one tile is split into segments.
+
+from libc.stdlib cimport llabs
+
+cdef enum:
+    BLOCK_LINES = BLOCK // LANES
+    WIDE_ROW = 96  # from here on, a row's fixed costs are less than those of transposing it
+    FEW_ROWS = 8
+    SEGMENT_ACROSS = 1024  # classes
+    SEGMENT_ALONG = 16384
+    LONGEST_WHOLE_ROW = 1 << 18  # longer rows would leave the cache between two passes
+
+ctypedef struct Tiling:
+    bint across
+    index segments, segment_size
+
+ctypedef struct Tile:
+    bint across
+    index row, rows
+    index first_class, classes
+    index lines
+
+
+cdef Tiling choose_tiling(const Job* job) noexcept nogil:
+    cdef const Walk* walk = operand_in(job, INPUT).walk
+    cdef index classes = job.classes, segments = 1
+    cdef bint rows_are_closer = llabs(walk.strides[0]) < llabs(walk.class_stride)
+    cdef bint across = classes < WIDE_ROW or (rows_are_closer and walk.shape[0] >= FEW_ROWS)
+    if across:
+        segments = max(1, classes // SEGMENT_ACROSS)
+    elif classes > LONGEST_WHOLE_ROW or job.groups * job.group_size < FEW_ROWS:
+        segments = max(1, classes // SEGMENT_ALONG)  # few rows are split to use every core
+    cdef index size = ceil_div(classes, segments)
+    return Tiling(across, ceil_div(classes, size), size)
+
+
+cdef inline index rows_per_tile(const Tiling* tiling) noexcept nogil:
+    return LANES if tiling.across else 1
+
+
+cdef inline index tile_elements(const Tiling* tiling) noexcept nogil:
+    return whole_lines(rows_per_tile(tiling) * tiling.segment_size)
+
+
+cdef inline index rows_per_task(const Tiling* tiling) noexcept nogil:
+    return ceil_div(TASK_ELEMENTS, tile_elements(tiling)) * rows_per_tile(tiling)
+
+
+cdef inline Tile tile_at(
+    const Job* job, const Tiling* tiling, index row, index stop, index segment
+) noexcept nogil:
+    """The tile that starts at `row` and ends before row `stop`."""
+    cdef index first_class = segment * tiling.segment_size
+    cdef index classes = min(tiling.segment_size, job.classes - first_class)
+    cdef index lines = classes if tiling.across else ceil_div(classes, LANES)
+    cdef index rows = min(rows_per_tile(tiling), stop - row)
+    return Tile(tiling.across, row, rows, first_class, classes, lines)
+
+
+cdef inline index tile_count(const Job* job, const Tiling* tiling) noexcept nogil:
+    return ceil_div(job.groups * job.group_size, rows_per_tile(tiling)) * tiling.segments
+
+
+cdef inline Tile numbered_tile(const Job* job, const Tiling* tiling, index number) noexcept nogil:
+    cdef index row = number // tiling.segments * rows_per_tile(tiling)
+    return tile_at(job, tiling, row, job.groups * job.group_size, number % tiling.segments)
+
+
+cdef inline Tile part_of(const Tile* tile, index line) noexcept nogil:
+    """Up to a block of the tile, from `line` on."""
+    cdef Tile part = tile[0]
+    cdef index classes_per_line = 1 if tile.across else LANES
+    part.lines = min(<index>BLOCK_LINES, tile.lines - line)
+    part.first_class += line * classes_per_line
+    part.classes = min(part.lines * classes_per_line, tile.classes - line * classes_per_line)
+    return part
+
+
+cdef inline index place_in(const Tile* tile, index row, int64_t label) noexcept nogil:
+    """Where the tile's buffer has class `label` of the tile's row-th row, or -1."""
+    if not tile.first_class <= label < tile.first_class + tile.classes:
+        return -1
+    return (label - tile.first_class) * (LANES if tile.across else 1) + row
+
+
+cdef inline Patch tile_patch(const Operand* operand, const Tile* tile, index row) noexcept nogil:
+    """As much of the tile as is evenly spaced in memory, from its row-th row on."""
+    cdef index class_stride = operand.walk.class_stride
+    cdef Patch rows = locate(operand, tile.row + row, tile.rows - row)
+    cdef char* data = rows.data + tile.first_class * class_stride
+    if tile.across:
+        return Patch(data, rows.length, rows.stride, tile.classes, class_stride, LANES)
+    return Patch(data, tile.classes, class_stride, 1, 0, 0)
+
+
+cdef void load_tile(
+    const Operand* operand, const Tile* tile, real* buffer, real padding
+) noexcept nogil:
+    cdef index row = 0, line
+    cdef Patch patch
+    if not tile.across:
+        fill(buffer + (tile.lines - 1) * LANES, LANES, padding)
+    elif tile.rows < LANES:
+        for line in range(tile.lines):
+            fill(buffer + line * LANES, LANES, padding)
+    while row < tile.rows:
+        patch = tile_patch(operand, tile, row)
+        read_patch(operand.walk.dtype, &patch, buffer + row)
+        row += patch.length
+
+
+cdef void store_tile(const Operand* operand, const Tile* tile, const real* buffer) noexcept nogil:
+    cdef index row = 0
+    cdef Patch patch
+    while row < tile.rows:
+        patch = tile_patch(operand, tile, row)
+        write_patch(operand.walk.dtype, &patch, buffer + row)
+        row += patch.length
+
+
+cdef Lookahead lookahead_at_tile(const Operand* operand, const Tile* tile) noexcept nogil:
+    if operand.data == NULL or tile.rows <= 0:
+        return no_lookahead(operand)
+    cdef Patch patch = tile_patch(operand, tile, 0)
+    cdef index itemsize = operand.walk.itemsize, span = LANES * itemsize
+    if patch.stride == itemsize:
+        return lookahead_at(patch.data, patch.run_stride if tile.across else span, span)
+    if tile.across and patch.run_stride == itemsize:
+        return lookahead_at(patch.data, span, span)
+    return no_lookahead(operand)
+
+
+cdef inline void to_lanes(const Tile* tile, const real* per_row, real* line) noexcept nogil:
+    """Give each lane the figure of the row that it holds."""
+    cdef index i
+    if tile.across:
+        for i in range(LANES):
+            line[i] = per_row[i]
+    else:
+        fill(line, LANES, per_row[0])
+
+
+cdef inline void sums_to_rows(const Tile* tile, real* line, real* per_row) noexcept nogil:
+    if tile.across:
+        to_lanes(tile, line, per_row)
+    else:
+        per_row[0] = fold_sum(line)

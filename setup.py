@@ -1,0 +1,83 @@
+"""Build the extension modules: the kernels once for each SIMD level, and the runtime probe."""
+
+import os
+import sysconfig
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512"]
+LEVELS = {"baseline": []}
+if sysconfig.get_platform().endswith("x86_64"):
+    LEVELS |= {"avx2": AVX2, "avx512": AVX512}
+
+# Never -ffast-math: the kernels rely on NaN, infinity and the order of their additions.
+FLAGS = ["-O3", "-g0", "-fno-trapping-math", "-fno-math-errno", "-fno-wrapv", "-ffp-contract=fast"]
+# A formula that is not inlined is not vectorised.
+MACROS = [
+    ("CYTHON_INLINE", "inline __attribute__((always_inline))"),
+    ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"),
+]
+# Used where the compiler has them.
+OPTIONAL_FLAGS = [
+    "-fno-tree-loop-distribute-patterns",  # keep short copies as vector moves, not calls
+    "-Wno-unused-function",  # Cython writes every specialisation of a fused function
+]
+DIRECTIVES = {"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True}
+
+
+def extension(name: str, source: str, flags: list[str]) -> list[Extension]:
+    module = Extension(
+        f"cylos.{name}",
+        [source],
+        include_dirs=["cylos/kernels", np.get_include()],
+        depends=[str(header) for header in Path("cylos/kernels").glob("*.h")],
+        define_macros=MACROS,
+        extra_compile_args=FLAGS + flags,
+    )
+    # A folder each, or the levels would share one C file and one object file.
+    return cythonize([module], build_dir=f"build/{name}", compiler_directives=DIRECTIVES)
+
+
+class BuildExtensions(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or os.cpu_count()
+
+    def accepts(self, flag: str, program: str = "int main(void) { return 0; }") -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.c")
+            source.write_text(program)
+            try:
+                objects = self.compiler.compile(
+                    [str(source)], output_dir=folder, extra_postargs=[flag, "-Werror"]
+                )
+                self.compiler.link_executable(objects, "probe", folder, extra_postargs=[flag])
+            except (CompileError, LinkError):
+                return False
+        return True
+
+    def build_extensions(self) -> None:
+        flags = [flag for flag in OPTIONAL_FLAGS if self.accepts(flag)]
+        program = "#include <omp.h>\nint main(void) { return omp_get_max_threads(); }"
+        openmp = ["-fopenmp"] if self.accepts("-fopenmp", program) else []
+        if not openmp:
+            warnings.warn("this compiler has no OpenMP: cylos will use one thread", stacklevel=1)
+        for module in self.extensions:
+            module.extra_compile_args += flags + openmp
+            module.extra_link_args += openmp
+        super().build_extensions()
+
+
+modules = []
+for level, level_flags in LEVELS.items():
+    modules += extension(f"_kernels_{level}", "cylos/_kernels.pyx", level_flags)
+modules += extension("_runtime", "cylos/_runtime.pyx", [])
+setup(ext_modules=modules, cmdclass={"build_ext": BuildExtensions})

@@ -1,0 +1,153 @@
+"""Fit the polynomials behind the CPU kernels' exp and log, and print them as Cython.
+
+    python tools/fit_polynomials.py > cylos/kernels/polynomials.pxi
+
+Each fit minimises the largest error that the polynomial causes in the function
+built on it, relative to that function's value, by the Remez exchange.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from mpmath import mp, mpf
+
+GRID_POINTS = 600
+EXCHANGES = 8
+
+Function = Callable[[mpf], mpf]
+
+
+class Fit(NamedTuple):
+    name: str
+    summary: str
+    function: Function
+    sensitivity: Function  # relative error of the result per unit of error in the polynomial
+    interval: tuple[float, float]
+    degrees: dict[str, int]  # by C type
+
+
+def exp_remainder(r: mpf) -> mpf:
+    return (mp.exp(r) - 1 - r) / r**2
+
+
+def log1p_remainder(f: mpf) -> mpf:
+    return (mp.log1p(f) - f) / f**2
+
+
+def log1p_sensitivity(f: mpf) -> mpf:
+    return abs(f**2 / mp.log1p(f))
+
+
+def atanh_remainder(z: mpf) -> mpf:
+    return 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
+
+
+def atanh_sensitivity(z: mpf) -> mpf:
+    return z / 2
+
+
+FITS = [
+    Fit(
+        "exp_remainder",
+        "(exp(x) - 1 - x) / x^2 for |x| <= log(2) / 2",
+        exp_remainder,
+        lambda r: r**2 / mp.exp(r),
+        (-0.3467, 0.3467),
+        {"float": 4, "double": 9},
+    ),
+    Fit(
+        "log1p_remainder_near_zero",
+        "(log1p(x) - x) / x^2 for 1 + x in [sqrt(1/2), sqrt(2)]",
+        log1p_remainder,
+        log1p_sensitivity,
+        (-0.2930, 0.4143),
+        {"float": 7},
+    ),
+    Fit(
+        "log1p_remainder_to_one",
+        "(log1p(x) - x) / x^2 for x in [0, 1]",
+        log1p_remainder,
+        log1p_sensitivity,
+        (0, 1),
+        {"float": 7},
+    ),
+    Fit(
+        "atanh_remainder_near_zero",
+        "(2 atanh(s) - 2 s) / s^3 at x = s^2, for |s| <= 3 - 2 sqrt(2)",
+        atanh_remainder,
+        atanh_sensitivity,
+        (0, 0.02945),
+        {"double": 6},
+    ),
+    Fit(
+        "atanh_remainder_to_third",
+        "(2 atanh(s) - 2 s) / s^3 at x = s^2, for |s| <= 1/3",
+        atanh_remainder,
+        atanh_sensitivity,
+        (0, 0.11112),
+        {"double": 9},
+    ),
+]
+
+
+def alternating_extremes(errors: list[mpf]) -> list[int]:
+    """Return the index of the largest error in each run of one sign."""
+    extremes = [0]
+    for i, error in enumerate(errors):
+        if error * errors[extremes[-1]] < 0:
+            extremes.append(i)
+        elif abs(error) > abs(errors[extremes[-1]]):
+            extremes[-1] = i
+    return extremes
+
+
+def remez(fit: Fit, degree: int) -> tuple[list[mpf], mpf]:
+    """Return the coefficients, highest power first, and the largest relative error."""
+    low, high = fit.interval
+    angles = (mp.pi * (i + 0.5) / GRID_POINTS for i in range(GRID_POINTS))
+    grid = [low + (high - low) * (1 - mp.cos(angle)) / 2 for angle in angles]
+    exact = [fit.function(x) for x in grid]
+    weights = [fit.sensitivity(x) for x in grid]
+    nodes = [(2 * k + 1) * GRID_POINTS // (2 * degree + 5) for k in range(degree + 2)]
+    for _ in range(EXCHANGES):
+        system = [
+            [grid[i] ** power for power in range(degree, -1, -1)] + [(-1) ** k / weights[i]]
+            for k, i in enumerate(nodes)
+        ]
+        *coefficients, _ = mp.lu_solve(system, [exact[i] for i in nodes])
+        errors = [
+            (mp.polyval(coefficients, x) - y) * weight
+            for x, y, weight in zip(grid, exact, weights, strict=True)
+        ]
+        nodes = alternating_extremes(errors)
+    return coefficients, max(map(abs, errors))
+
+
+def horner(fit: Fit, c_type: str, indent: str) -> list[str]:
+    coefficients, error = remez(fit, fit.degrees[c_type])
+    dtype = np.float32 if c_type == "float" else np.float64
+    first, *rest = (f"<{c_type}>{dtype(c)!s}" for c in coefficients)
+    lines = [f"# Adds up to {float(error / float(np.finfo(dtype).eps)):.2f} eps.", f"p = {first}"]
+    return [indent + line for line in lines + [f"p = p * x + {c}" for c in rest]]
+
+
+def as_cython(fit: Fit) -> str:
+    if len(fit.degrees) == 1:
+        [c_type] = fit.degrees
+        body = horner(fit, c_type, " " * 4)
+    else:
+        c_type = "real"
+        body = ["    if real is float:", *horner(fit, "float", " " * 8)]
+        body += ["    else:", *horner(fit, "double", " " * 8)]
+    head = [
+        f"cdef inline {c_type} {fit.name}({c_type} x) noexcept nogil:",
+        f'    """{fit.summary}."""',
+        f"    cdef {c_type} p",
+    ]
+    return "\n".join([*head, *body, "    return p"])
+
+
+if __name__ == "__main__":
+    mp.dps = 60
+    print("# Written by tools/fit_polynomials.py.", *map(as_cython, FITS), sep="\n\n\n")
