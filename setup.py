@@ -28,6 +28,7 @@ MACROS = [
 # Used where the compiler has them.
 OPTIONAL_FLAGS = [
     "-fno-tree-loop-distribute-patterns",  # keep short copies as vector moves, not calls
+    "-fno-thread-jumps",  # which would compute a formula once for each side of a choice
     "-Wno-unused-function",  # Cython writes every specialisation of a fused function
 ]
 DIRECTIVES = {"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True}

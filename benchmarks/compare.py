@@ -116,7 +116,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     threads = cylos.get_num_threads()
-    os.environ.update(WARM_ALLOCATOR, OMP_NUM_THREADS=str(threads))
+    os.environ.update(WARM_ALLOCATOR, OMP_NUM_THREADS=str(threads), TF_CPP_MIN_LOG_LEVEL="3")
     columns = list(dict.fromkeys(["cylos", *arguments.against]))
     print(f"Milliseconds for one call, on {threads} threads.\n")
     print(f"| case | {' | '.join(columns)} | against the fastest peer | of the memory limit |")

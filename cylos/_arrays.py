@@ -19,10 +19,10 @@ def as_array(name: str, value: object) -> Array:
         return value
     if isinstance(value, float | int):
         return np.asarray(value)
-    _refuse_unsupported(name, value)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         return _from_torch(name, value, torch)
+    _refuse_unsupported(name, value)
     try:
         return np.asarray(value)
     except ValueError as error:
@@ -62,6 +62,8 @@ def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
         raise TypeError(
             f"{name} requires grad, which cylos would not propagate: pass {name}.detach()"
         )
+    if not tensor.is_cpu:
+        raise TypeError(f"{name} is on another device, expected an array in host memory")
     tensor = tensor.resolve_conj().resolve_neg()
     if tensor.dtype != torch.bfloat16:
         return tensor.numpy()

@@ -17,6 +17,7 @@ include "kernels/formulas.pxi"
 include "kernels/elementwise.pxi"
 
 include "kernels/rows.pxi"
+include "kernels/transpose.pxi"
 include "kernels/tiles.pxi"
 include "kernels/softmax.pxi"
 include "kernels/cross_entropy.pxi"

@@ -4,8 +4,6 @@
 # cache. Split rows take three rounds: measure each segment, merge each row's segments,
 # and read the segments again for the gradient.
 
-from libc.math cimport INFINITY
-
 ctypedef struct ClassJob:
     Tiling tiling
     Targets targets
@@ -17,13 +15,13 @@ cdef inline const ClassJob* setup_of(const Job* job) noexcept nogil:
 
 
 cdef inline real* coefficients_after(const Job* job, real* logits) noexcept nogil:
-    return logits + tile_elements(&setup_of(job).tiling) + LANES
+    return logits + tile_elements(&setup_of(job).tiling)
 
 
 cdef size_t class_scratch_size(const Job* job) noexcept nogil:
     """Scratch holds a table, a tile of logits and, for dense targets, one of coefficients."""
     cdef index tiles = 2 if setup_of(job).targets.are_dense else 1
-    cdef index tile_size = tile_elements(&setup_of(job).tiling) + LANES
+    cdef index tile_size = tile_elements(&setup_of(job).tiling)
     return (TABLE_SIZE + tiles * tile_size) * real_size(job)
 
 
@@ -73,7 +71,7 @@ cdef void write_gradient(
     if are_dense:
         subtract_dense(tile, exps, coefficients_after(job, exps), table)
     else:
-        subtract_labels(tile, exps, labels, table)
+        subtract_at_labels(tile, labels, exps, <real>1, table + EXCESS)
     find_factors(tile, not are_dense, table)
     store_scaled(operand_in(job, GRAD), tile, exps, table + ROW_FACTOR)
 
@@ -174,7 +172,7 @@ cdef void differentiate_segment(const Job* job, Task* task, real* table) noexcep
         for k in range(STATISTICS):
             table[PEAK + k * LANES + r] = statistics_of(job, tile.row + r, 0, table)[k]
     if not is_masked(&tile, table):
-        load_tile(operand_in(job, INPUT), &tile, logits, <real>-INFINITY)
+        load_logits(job, &tile, logits, table + ROW_LOSS)  # the row's peak is known
         if setup.targets.are_dense:
             load_coefficients(
                 job, task, &setup.targets, &tile, labels, table, coefficients_after(job, logits)

@@ -82,36 +82,52 @@ cdef inline void encode(number x, stored* destination) noexcept nogil:
         destination[0] = <stored>x
 
 
-cdef inline void read_runs(const stored* data, const Patch* patch, number* buffer) noexcept nogil:
-    cdef index length = patch.length, stride = patch.stride, _run, i, done = 0
+cdef inline void decode_all(const stored* source, index count, number* buffer) noexcept nogil:
+    cdef index i, done = 0
+    if stored is float16 and number is float:
+        done = widen_halves(<const uint16_t*>source, buffer, count)
+    for i in range(done, count):
+        decode(source + i, buffer + i)
+
+
+cdef inline void encode_all(const number* buffer, index count, stored* destination) noexcept nogil:
+    cdef index i, done = 0
+    if stored is float16 and number is float:
+        done = narrow_to_halves(buffer, <uint16_t*>destination, count)
+    for i in range(done, count):
+        encode(buffer[i], destination + i)
+
+
+cdef inline void read_runs(const stored* data, const Patch* source, number* buffer) noexcept nogil:
+    cdef Patch patch = source[0]
+    cdef index _run, i
     cdef number repeated
     for _run in range(patch.runs):
-        if stride == sizeof(stored):
-            if stored is float16 and number is float:
-                done = widen_halves(<const uint16_t*>data, buffer, length)
-            for i in range(done, length):
-                decode(data + i, buffer + i)
-        elif stride == 0:
+        if patch.stride == sizeof(stored) and patch.length == LANES:  # unrolls completely
+            decode_all(data, LANES, buffer)
+        elif patch.stride == sizeof(stored):
+            decode_all(data, patch.length, buffer)
+        elif patch.stride == 0:
             decode(data, &repeated)
-            fill(buffer, length, repeated)
+            fill(buffer, patch.length, repeated)
         else:
-            for i in range(length):
-                decode(<const stored*>(<const char*>data + i * stride), buffer + i)
+            for i in range(patch.length):
+                decode(<const stored*>(<const char*>data + i * patch.stride), buffer + i)
         data = <const stored*>(<const char*>data + patch.run_stride)
         buffer += patch.pitch
 
 
-cdef inline void write_runs(stored* data, const Patch* patch, const number* buffer) noexcept nogil:
-    cdef index length = patch.length, stride = patch.stride, _run, i, done = 0
+cdef inline void write_runs(stored* data, const Patch* into, const number* buffer) noexcept nogil:
+    cdef Patch patch = into[0]
+    cdef index _run, i
     for _run in range(patch.runs):
-        if stride == sizeof(stored):
-            if stored is float16 and number is float:
-                done = narrow_to_halves(buffer, <uint16_t*>data, length)
-            for i in range(done, length):
-                encode(buffer[i], data + i)
+        if patch.stride == sizeof(stored) and patch.length == LANES:
+            encode_all(buffer, LANES, data)
+        elif patch.stride == sizeof(stored):
+            encode_all(buffer, patch.length, data)
         else:
-            for i in range(length):
-                encode(buffer[i], <stored*>(<char*>data + i * stride))
+            for i in range(patch.length):
+                encode(buffer[i], <stored*>(<char*>data + i * patch.stride))
         data = <stored*>(<char*>data + patch.run_stride)
         buffer += patch.pitch
 

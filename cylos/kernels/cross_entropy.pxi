@@ -58,7 +58,9 @@ cdef void load_coefficients(
     const real* table,
     real* coefficients,
 ) noexcept nogil:
-    cdef index first = 0, r, place
+    cdef real kept = <real>(1 - targets.smoothing)
+    cdef real[LANES] hard
+    cdef index first = 0, r
     cdef Tile part
     while first < tile.lines:
         part = part_of(tile, first)
@@ -68,10 +70,10 @@ cdef void load_coefficients(
             load_probabilities(job, task, &part, table, coefficients + first * LANES)
         weigh_coefficients(job, targets, &part, coefficients + first * LANES)
         first += part.lines
-    for r in range(tile.rows if targets.are_ids else 0):
-        place = place_in(tile, r, labels[r])
-        if place >= 0:
-            coefficients[place] += times(<real>(1 - targets.smoothing), table[LABEL_WEIGHT + r])
+    if targets.are_ids:
+        for r in range(LANES if tile.across else 1):
+            hard[r] = -times(kept, table[LABEL_WEIGHT + r])
+        subtract_at_labels(tile, labels, coefficients, <real>0, &hard[0])
 
 
 cdef void measure_dense(
@@ -103,14 +105,15 @@ cdef void measure_labels(
     const Tile* tile, const real* logits, const int64_t* labels, real* table
 ) noexcept nogil:
     """Find each row's mass and spread, when only its label has a coefficient."""
-    cdef real[LANES] chosen
-    cdef index r, place
+    cdef real[LANES] picked
+    cdef real mass
+    cdef index r
+    pick_labels(tile, labels, logits, &picked[0])
     for r in range(tile.rows):
-        place = place_in(tile, r, labels[r])
-        chosen[r] = logits[max(place, 0)]
-        table[MASS + r] = table[LABEL_WEIGHT + r] if place >= 0 else <real>0
-    for r in range(tile.rows):
-        table[SPREAD + r] = times(table[MASS + r], gap_below(table[PEAK + r], chosen[r]))
+        mass = table[LABEL_WEIGHT + r]
+        mass = mass if has_class(tile, labels[r]) else <real>0
+        table[MASS + r] = mass
+        table[SPREAD + r] = times(mass, gap_below(table[PEAK + r], picked[r]))
 
 
 cdef void find_losses(real* table) noexcept nogil:
@@ -144,13 +147,3 @@ cdef void subtract_dense(
         for i in range(LANES):
             at = line * LANES + i
             exps[at] = (mass[i] * exps[at] - coefficients[at]) - coefficients[at] * excess[i]
-
-
-cdef void subtract_labels(
-    const Tile* tile, real* exps, const int64_t* labels, const real* table
-) noexcept nogil:
-    cdef index r, place
-    for r in range(tile.rows):
-        place = place_in(tile, r, labels[r])
-        if place >= 0:
-            exps[place] = (exps[place] - <real>1) - table[EXCESS + r]

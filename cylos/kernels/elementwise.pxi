@@ -4,6 +4,7 @@ cdef enum:
     # The odd line keeps the buffers off each other's cache sets.
     BUFFER = BLOCK + LANES
     LONG_RUN = 4 * LANES
+    LEAD = 4 * LANES
 
 
 cdef inline real* buffer_for(real* scratch, Slot slot) noexcept nogil:
@@ -57,6 +58,24 @@ cdef const real* fetch_screened(
     return buffer
 
 
+cdef inline real* place_for_result(
+    const Job* job, Slot slot, index start, index count, real* buffer
+) noexcept nogil:
+    if operand_in(job, slot).data == operand_in(job, INPUT).data:
+        return buffer  # in place, which the vector loop does not allow
+    return place_for(operand_in(job, slot), start, count, buffer)
+
+
+cdef inline Lookahead lookahead_from(
+    const Job* job, Slot slot, index start, index count, const real* place, real* scratch
+) noexcept nogil:
+    """Stay a little ahead of the vector loop, or a block ahead of one that runs before it."""
+    cdef const Operand* operand = operand_in(job, slot)
+    if place == buffer_for(scratch, slot):
+        return lookahead_for(operand, start + count)
+    return lookahead_at(place + (count if operand.walk.bounded else LEAD), LANES * sizeof(real))
+
+
 cdef void run_block(
     const Job* job, Task* task, index start, index count, const real* options, real* scratch
 ) noexcept nogil:
@@ -72,7 +91,7 @@ cdef void run_block(
     cdef real* scales = buffer_for(scratch, GRAD_OUTPUT)
     block.scale, block.scales, block.weights = 1, scales, NULL
     if job.wants & WANTS_GRAD:
-        block.scale = grad_scale(job, start // job.group_size)
+        block.scale = grad_scale(job, group_of(job, start))
         # Only the weighted loop lets a zero cancel an infinity.
         weighted = weighted or <real>block.scale == 0 or not has_one_scale(job, start, count)
         if weighted:
@@ -82,13 +101,12 @@ cdef void run_block(
 
     cdef real* losses = buffer_for(scratch, VALUE)
     cdef real* grads = buffer_for(scratch, GRAD)
-    block.grads = place_for(operand_in(job, GRAD), start, count, grads)
-    block.losses = losses
+    block.losses, block.grads = losses, place_for_result(job, GRAD, start, count, grads)
     if is_unreduced(job):
-        block.losses = place_for(operand_in(job, VALUE), start, count, losses)
-    block.ahead[0] = lookahead_for(operand_in(job, INPUT), start + count)
-    block.ahead[1] = lookahead_for(operand_in(job, TARGET), start + count)
-    block.ahead[2] = lookahead_for(operand_in(job, GRAD), start + count)
+        block.losses = place_for_result(job, VALUE, start, count, losses)
+    block.ahead[0] = lookahead_from(job, INPUT, start, count, <const real*>block.input, scratch)
+    block.ahead[1] = lookahead_from(job, TARGET, start, count, <const real*>block.target, scratch)
+    block.ahead[2] = lookahead_from(job, GRAD, start, count, <const real*>block.grads, scratch)
 
     apply_formula(job.formula, &block, options)
     if job.wants & WANTS_GRAD and block.grads == grads:

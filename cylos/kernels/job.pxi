@@ -2,6 +2,10 @@
 
 from libc.stdint cimport int64_t
 
+cdef extern from *:
+    # Memory that a function reaches through this pointer alone.
+    ctypedef void* Unaliased "void* __restrict__"
+
 ctypedef Py_ssize_t index
 
 ctypedef fused real:
@@ -72,6 +76,13 @@ cdef inline bint has(const Job* job, Slot slot) noexcept nogil:
 
 cdef inline index ceil_div(index a, index b) noexcept nogil:
     return (a + b - 1) // b
+
+
+cdef inline index quotient(index a, index b) noexcept nogil:
+    """a // b, sparing the cost of a 64-bit division, near 100 cycles on older processors."""
+    if a < b:
+        return 0
+    return a // b if (a | b) >> 32 else <index>(<unsigned>a // <unsigned>b)
 
 
 cdef inline index whole_lines(index count) noexcept nogil:

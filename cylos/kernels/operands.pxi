@@ -9,7 +9,6 @@ cdef extern from "platform.h" nogil:
 ctypedef struct Lookahead:
     uintptr_t address
     index pitch  # bytes from line to line
-    index spacing  # bytes between the requests for one line
 
 
 cdef inline Patch locate(const Operand* operand, index position, index count) noexcept nogil:
@@ -22,13 +21,14 @@ cdef inline Patch locate(const Operand* operand, index position, index count) no
     for axis in range(walk.ndim):
         coordinate = position
         if axis < walk.ndim - 1:
-            coordinate, position = position % walk.shape[axis], position // walk.shape[axis]
+            position = quotient(position, walk.shape[axis])
+            coordinate -= position * walk.shape[axis]
         patch.data += coordinate * walk.strides[axis]
         if axis < 2:
             left[axis] = walk.shape[axis] - coordinate
     patch.length = patch.pitch = min(count, left[0])
     if left[0] == walk.shape[0] and count >= 2 * left[0]:
-        patch.runs, patch.run_stride = min(count // left[0], left[1]), walk.strides[1]
+        patch.runs, patch.run_stride = min(quotient(count, left[0]), left[1]), walk.strides[1]
     return patch
 
 
@@ -71,9 +71,12 @@ cdef void scatter(
 
 
 cdef inline double item_of(const Operand* operand, index position) noexcept nogil:
-    cdef double item = 1
-    if operand.data != NULL:
-        gather(operand, position, 1, &item)
+    cdef double item
+    if operand.data == NULL:
+        return 1
+    if operand.walk.dtype == FLOAT64:
+        return (<double*>locate(operand, position, 1).data)[0]
+    gather(operand, position, 1, &item)
     return item
 
 
@@ -101,28 +104,25 @@ cdef const number* fetch(
     return place
 
 
-cdef inline Lookahead lookahead_at(const void* address, index pitch, index span) noexcept nogil:
-    """Lines `pitch` bytes apart, each covering `span` bytes."""
-    return Lookahead(<uintptr_t>address, pitch, span // 4)
+cdef inline Lookahead lookahead_at(const void* address, index pitch) noexcept nogil:
+    # An unaligned line starts in the cache line where the one before it ends.
+    return Lookahead(<uintptr_t>address + CACHE_LINE - 1, pitch)
 
 
 cdef inline Lookahead no_lookahead(const void* cached) noexcept nogil:
-    return lookahead_at(cached, 0, 0)
+    return lookahead_at(cached, 0)
 
 
 cdef inline Lookahead lookahead_for(const Operand* operand, index position) noexcept nogil:
     """The operand's items from `position` on, if they are contiguous."""
     if operand.data == NULL or operand.walk.strides[0] != operand.walk.itemsize:
         return no_lookahead(operand)
-    cdef index span = LANES * operand.walk.itemsize
-    return lookahead_at(locate(operand, position, 1).data, span, span)
+    return lookahead_at(locate(operand, position, 1).data, LANES * operand.walk.itemsize)
 
 
-cdef inline void request_line(const Lookahead* ahead, index line, size_t itemsize) noexcept nogil:
-    """Prefetch one line, with as many requests as items of that size need."""
-    cdef uintptr_t address = ahead.address + line * ahead.pitch
-    cdef index i
-    for i in range(4):
-        prefetch(address + i * ahead.spacing)
-        if itemsize == 8:
-            prefetch(address + i * ahead.spacing + ahead.spacing // 2)
+cdef inline void request_line(Lookahead* ahead, size_t itemsize) noexcept nogil:
+    """Prefetch a line of items of that size, and move on to the next."""
+    cdef size_t i
+    for i in range(LANES * itemsize // CACHE_LINE):
+        prefetch(ahead.address + i * CACHE_LINE)
+    ahead.address += ahead.pitch

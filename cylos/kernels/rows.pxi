@@ -38,7 +38,10 @@ cdef void read_labels(
     cdef bint ignores = job.has_ignored_label, masked, bad
     cdef index r, faults = 0
     cdef real weight
+    cdef Lookahead following = lookahead_for(operand_in(job, TARGET), start + count)
     gather(operand_in(job, TARGET), start, count, labels)
+    fill(labels + count, LANES - count, <int64_t>NO_LABEL)
+    request_line(&following, sizeof(int64_t))
     for r in range(count):
         label, weight = labels[r], table[ROW_WEIGHT + r]
         masked = (weight == 0) | (ignores & (label == ignored))

@@ -13,6 +13,7 @@ cdef inline void raise_to_upper_half(real* line, int half) noexcept nogil:
     cdef int i
     for i in range(half):
         line[i] = at_least(line[i], line[half + i])
+    keep_stores(line)
 
 
 cdef inline real fold_max(real* line) noexcept nogil:
@@ -29,19 +30,34 @@ cdef inline real gap_below(real peak, real x) noexcept nogil:
     return <real>0 if x == peak else gap
 
 
+cdef inline void raise_peaks(
+    const real* lines, index count, index pitch, real* highest, Unaliased copy, bint copies
+) noexcept nogil:
+    cdef index line, i
+    for line in range(count):
+        for i in range(LANES):
+            highest[i] = at_least(highest[i], lines[line * pitch + i])
+            if copies:
+                (<real*>copy)[line * LANES + i] = lines[line * pitch + i]
+
+
 cdef void load_logits(const Job* job, const Tile* tile, real* logits, real* peaks) noexcept nogil:
     """Read the tile and find each row's peak. NaN is passed over here, and spoils the excess."""
+    cdef const Operand* input = operand_in(job, INPUT)
     cdef real[LANES] highest
-    cdef index first = 0, line, i
+    cdef const real* lines
+    cdef index first = 0, pitch
     cdef Tile part
     fill(&highest[0], LANES, <real>-INFINITY)
     while first < tile.lines:
         part = part_of(tile, first)
-        load_tile(operand_in(job, INPUT), &part, logits + first * LANES, <real>-INFINITY)
-        for line in range(first, first + part.lines):
-            for i in range(LANES):
-                highest[i] = at_least(highest[i], logits[line * LANES + i])
-        first += part.lines
+        lines = lines_in_place(input, &part, &pitch, logits)
+        if lines != NULL:
+            raise_peaks(lines, part.lines, pitch, &highest[0], logits, True)
+        else:
+            load_tile(input, &part, logits, <real>-INFINITY)
+            raise_peaks(logits, part.lines, LANES, &highest[0], NULL, False)
+        first, logits = first + part.lines, logits + part.lines * LANES
     if tile.across:
         to_lanes(tile, &highest[0], peaks)
     else:
@@ -65,27 +81,27 @@ cdef void exponentiate(
     """
     cdef real[LANES] peak, recent, total, carry, ties
     cdef Lookahead first_ahead = ahead[0], second_ahead = ahead[1]
-    cdef real x, e
+    cdef real gap, e, lesser
     cdef index line, i
     to_lanes(tile, peaks, &peak[0])
     for i in range(LANES):
         recent[i] = total[i] = carry[i] = ties[i] = 0
     for line in range(tile.lines):
-        request_line(&first_ahead, line, sizeof(real))
-        request_line(&second_ahead, line, sizeof(real))
+        request_line(&first_ahead, sizeof(real))
+        request_line(&second_ahead, sizeof(real))
         for i in range(LANES):
-            x = logits[line * LANES + i]
-            e = exp_nonpositive(x - peak[i])
-            recent[i] += <real>0 if x == peak[i] else e
-            ties[i] += <real>1 if x == peak[i] else <real>0
-            logits[line * LANES + i] = <real>1 if x == peak[i] else e
+            gap = gap_below(peak[i], logits[line * LANES + i])
+            e = exp_nonpositive(-gap)
+            lesser = e if e < 1 else <real>0
+            recent[i] += lesser
+            ties[i] += e - lesser
+            logits[line * LANES + i] = e
         if line % RUN_LINES == RUN_LINES - 1:
             add_line(&total[0], &carry[0], &recent[0])
     if not tile.across:
-        x = fold_sum(&ties[0])
         for i in range(LANES):
             total[i] += carry[i] + recent[i]
-        excesses[0] = fold_sum(&total[0]) + (x - <real>1)
+        excesses[0] = fold_sum(&total[0]) + (fold_sum(&ties[0]) - <real>1)
         return
     for i in range(LANES):
         excesses[i] = total[i] + (carry[i] + recent[i]) + (ties[i] - <real>1)
@@ -96,18 +112,31 @@ cdef inline real defined_excess(real peak, real excess) noexcept nogil:
     return <real>NAN if (magnitude(peak) == INFINITY) & (excess != 0) else excess
 
 
+cdef inline void scale_lines(
+    const real* values, index count, const real* factor, Unaliased scaled, index pitch
+) noexcept nogil:
+    cdef index line, i
+    for line in range(count):
+        for i in range(LANES):
+            (<real*>scaled)[line * pitch + i] = times(factor[i], values[line * LANES + i])
+
+
 cdef void store_scaled(
-    const Operand* operand, const Tile* tile, real* values, const real* factors
+    const Operand* operand, const Tile* tile, const real* values, const real* factors
 ) noexcept nogil:
     """Write the tile, each row times its factor. A zero factor gives zeros."""
     cdef real[LANES] factor
-    cdef index first = 0, line, i
+    cdef real[BLOCK] scaled
+    cdef real* lines
+    cdef index first = 0, pitch
     cdef Tile part
     to_lanes(tile, factors, &factor[0])
     while first < tile.lines:
         part = part_of(tile, first)
-        for line in range(first, first + part.lines):
-            for i in range(LANES):
-                values[line * LANES + i] = times(factor[i], values[line * LANES + i])
-        store_tile(operand, &part, values + first * LANES)
-        first += part.lines
+        lines = lines_in_place(operand, &part, &pitch, values)
+        if lines != NULL:
+            scale_lines(values, part.lines, &factor[0], lines, pitch)
+        else:
+            scale_lines(values, part.lines, &factor[0], &scaled[0], LANES)
+            store_tile(operand, &part, &scaled[0])
+        first, values = first + part.lines, values + part.lines * LANES

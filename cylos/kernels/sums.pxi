@@ -2,6 +2,9 @@
 
 from libc.math cimport isfinite
 
+cdef extern from "platform.h" nogil:
+    void keep_stores(const void* address)
+
 # A compensated sum: `carry` collects what each addition rounds away.
 ctypedef struct Sum:
     double total, carry
@@ -32,6 +35,7 @@ cdef inline void add_upper_half(real* line, int half) noexcept nogil:
     cdef int i
     for i in range(half):
         line[i] += line[half + i]
+    keep_stores(line)
 
 
 cdef inline real fold_sum(real* line) noexcept nogil:
@@ -54,10 +58,12 @@ cdef inline real sum_in_lanes(const real* values, index count) noexcept nogil:
                 (values[i] + values[LANES + i]) + (values[2 * LANES + i] + values[3 * LANES + i])
             )
         values, count = values + 4 * LANES, count - 4 * LANES
-    while count > 0:
-        for i in range(min(count, <index>LANES)):
+    while count >= LANES:
+        for i in range(LANES):
             lanes[i] += values[i]
         values, count = values + LANES, count - LANES
+    for i in range(count):
+        lanes[i] += values[i]
     return fold_sum(lanes)
 
 

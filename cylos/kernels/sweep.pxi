@@ -1,6 +1,6 @@
 # The elementwise vector loop, compiled for each formula and each combination of results.
 
-# Whole lines of the computing type, contiguous.
+# Whole lines of the computing type, contiguous. No result may overlap an argument.
 ctypedef struct Block:
     index lines
     int wants
@@ -17,47 +17,34 @@ ctypedef struct Block:
 
 cdef inline void sweep(
     real (*formula)(real, real, real, const real*, real*) noexcept nogil,
-    const Block* source,
-    const real* shared_options,
+    const Block* block,
+    const real* options,
     int wants,
     bint weighted,
+    Unaliased losses,
+    Unaliased grads,
 ) noexcept nogil:
-    # Local copies, and results staged in local lines, show the compiler that no store
-    # changes what the loop reads. That is not so of `grads`, which may be `input`.
-    cdef Block block = source[0]
-    cdef real[MAX_OPTIONS] options
-    cdef real[LANES] losses, grads
-    cdef real loss, grad, weight, factor = <real>block.scale
-    cdef index line, i, at
-    for i in range(MAX_OPTIONS):
-        options[i] = shared_options[i]
-
+    cdef const real* input = <const real*>block.input
+    cdef const real* target = <const real*>block.target
+    cdef const real* extra = <const real*>block.extra
+    cdef const real* weights = <const real*>block.weights
+    cdef const real* scales = <const real*>block.scales
+    cdef Lookahead inputs = block.ahead[0], targets = block.ahead[1], results = block.ahead[2]
+    cdef real loss, grad, scale = <real>block.scale
+    cdef index line, lane, i
     for line in range(block.lines):
-        for i in range(3 if wants & WANTS_GRAD else 2):
-            request_line(&block.ahead[i], line, sizeof(real))
-        for i in range(LANES):
-            at = line * LANES + i
-            loss = formula(
-                (<const real*>block.input)[at],
-                (<const real*>block.target)[at],
-                (<const real*>block.extra)[at],
-                options,
-                &grad,
-            )
-            if weighted:
-                weight = (<const real*>block.weights)[at]
-                losses[i] = times(weight, loss)
-                if wants & WANTS_GRAD:
-                    grads[i] = times(times(weight, (<const real*>block.scales)[at]), grad)
-            else:
-                losses[i] = loss
-                grads[i] = factor * grad
-        if wants & WANTS_VALUE:
-            for i in range(LANES):
-                (<real*>block.losses)[line * LANES + i] = losses[i]
-        if wants & WANTS_GRAD:
-            for i in range(LANES):
-                (<real*>block.grads)[line * LANES + i] = grads[i]
+        request_line(&inputs, sizeof(real))
+        request_line(&targets, sizeof(real))
+        request_line(&results, sizeof(real))
+        for lane in range(LANES):
+            i = line * LANES + lane
+            loss = formula(input[i], target[i], extra[i], options, &grad)
+            if wants & WANTS_VALUE:
+                (<real*>losses)[i] = times(weights[i], loss) if weighted else loss
+            if wants & WANTS_GRAD and weighted:
+                (<real*>grads)[i] = times(times(weights[i], scales[i]), grad)
+            elif wants & WANTS_GRAD:
+                (<real*>grads)[i] = scale * grad
 
 
 cdef inline void specialise_weights(
@@ -67,9 +54,9 @@ cdef inline void specialise_weights(
     int wants,
 ) noexcept nogil:
     if block.weights == NULL:
-        sweep(formula, block, options, wants, False)
+        sweep(formula, block, options, wants, False, block.losses, block.grads)
     else:
-        sweep(formula, block, options, wants, True)
+        sweep(formula, block, options, wants, True, block.losses, block.grads)
 
 
 cdef inline void specialise(

@@ -48,6 +48,10 @@ cdef inline void report(Task* task, Slot slot, index position) noexcept nogil:
     task.fault = min(task.fault, position * <int>SLOTS + <int>slot)
 
 
+cdef inline index group_of(const Job* job, index item) noexcept nogil:
+    return quotient(item, job.group_size)
+
+
 cdef inline double denominator_of(const Job* job, index group) noexcept nogil:
     return job.divisor * item_of(operand_in(job, DENOMINATOR), group)
 
@@ -82,7 +86,7 @@ cdef void deliver(
 cdef inline bint has_one_scale(const Job* job, index start, index count) noexcept nogil:
     if is_uniform(operand_in(job, GRAD_OUTPUT)) and is_uniform(operand_in(job, DENOMINATOR)):
         return True
-    return start % job.group_size + count <= job.group_size
+    return start + count <= (group_of(job, start) + 1) * job.group_size
 
 
 cdef inline double grad_scale(const Job* job, index group) noexcept nogil:
@@ -94,7 +98,7 @@ cdef inline double grad_scale(const Job* job, index group) noexcept nogil:
 
 
 cdef void gather_grad_scales(const Job* job, index start, index count, real* scales) noexcept nogil:
-    cdef index group = start // job.group_size, done = 0, taken
+    cdef index group = group_of(job, start), done = 0, taken
     if has_one_scale(job, start, count):
         fill(scales, count, <real>grad_scale(job, group))
     elif is_unreduced(job):

@@ -72,20 +72,69 @@ cdef inline Tile numbered_tile(const Job* job, const Tiling* tiling, index numbe
 
 
 cdef inline Tile part_of(const Tile* tile, index line) noexcept nogil:
-    """Up to a block of the tile, from `line` on."""
+    """Up to a block of the tile, from `line` on. A partial last line is a part by itself."""
     cdef Tile part = tile[0]
     cdef index classes_per_line = 1 if tile.across else LANES
     part.lines = min(<index>BLOCK_LINES, tile.lines - line)
+    if not tile.across and part.lines > 1 and (line + part.lines) * LANES > tile.classes:
+        part.lines -= 1
     part.first_class += line * classes_per_line
     part.classes = min(part.lines * classes_per_line, tile.classes - line * classes_per_line)
     return part
 
 
-cdef inline index place_in(const Tile* tile, index row, int64_t label) noexcept nogil:
-    """Where the tile's buffer has class `label` of the tile's row-th row, or -1."""
-    if not tile.first_class <= label < tile.first_class + tile.classes:
-        return -1
-    return (label - tile.first_class) * (LANES if tile.across else 1) + row
+cdef inline bint has_class(const Tile* tile, int64_t label) noexcept nogil:
+    return <size_t>(label - tile.first_class) < <size_t>tile.classes
+
+
+cdef inline void find_lines(const Tile* tile, const int64_t* labels, int* lines) noexcept nogil:
+    """The line of each lane's label in a tile across rows, or -1."""
+    cdef index i
+    for i in range(LANES):
+        lines[i] = <int>(labels[i] - tile.first_class) if has_class(tile, labels[i]) else -1
+
+
+cdef void pick_labels(
+    const Tile* tile, const int64_t* labels, const real* values, real* picked
+) noexcept nogil:
+    """Read each row's value at its label, or 0 if the tile lacks that class."""
+    cdef int[LANES] lines
+    cdef real[LANES] found
+    cdef real x
+    cdef int line, i
+    if not tile.across:
+        picked[0] = values[labels[0] - tile.first_class] if has_class(tile, labels[0]) else 0
+        return
+    # Comparing whole lines is faster than visiting each lane's label.
+    find_lines(tile, labels, lines)
+    fill(&found[0], LANES, <real>0)
+    for line in range(<int>tile.lines):
+        for i in range(LANES):
+            x = values[<index>line * LANES + i]
+            found[i] = x if lines[i] == line else found[i]
+    to_lanes(tile, &found[0], picked)
+
+
+cdef void subtract_at_labels(
+    const Tile* tile, const int64_t* labels, real* values, real first, const real* seconds
+) noexcept nogil:
+    """From each row's value at its label, subtract `first` and then the row's second."""
+    cdef int[LANES] lines
+    cdef real[LANES] second
+    cdef real x, changed
+    cdef int line, i
+    if not tile.across:
+        if has_class(tile, labels[0]):
+            values += labels[0] - tile.first_class
+            values[0] = (values[0] - first) - seconds[0]
+        return
+    find_lines(tile, labels, lines)
+    to_lanes(tile, seconds, &second[0])
+    for line in range(<int>tile.lines):
+        for i in range(LANES):
+            x = values[<index>line * LANES + i]
+            changed = (x - first) - second[i]
+            values[<index>line * LANES + i] = changed if lines[i] == line else x
 
 
 cdef inline Patch tile_patch(const Operand* operand, const Tile* tile, index row) noexcept nogil:
@@ -98,28 +147,47 @@ cdef inline Patch tile_patch(const Operand* operand, const Tile* tile, index row
     return Patch(data, tile.classes, class_stride, 1, 0, 0)
 
 
+cdef inline real* lines_in_place(
+    const Operand* operand, const Tile* part, index* pitch, const real* buffer
+) noexcept nogil:
+    """The part's address if it lies in memory as whole lines, `pitch` apart, or else NULL."""
+    cdef Patch patch = tile_patch(operand, part, 0)
+    if patch.stride != sizeof(real) or patch.length % LANES or not holds(operand, buffer):
+        return NULL
+    pitch[0] = patch.run_stride // <index>sizeof(real) if part.across else LANES
+    return <real*>patch.data
+
+
 cdef void load_tile(
     const Operand* operand, const Tile* tile, real* buffer, real padding
 ) noexcept nogil:
+    """Read a part of a tile."""
     cdef index row = 0, line
     cdef Patch patch
-    if not tile.across:
+    if not tile.across and tile.classes % LANES:
         fill(buffer + (tile.lines - 1) * LANES, LANES, padding)
-    elif tile.rows < LANES:
+    elif tile.across and tile.rows < LANES:
         for line in range(tile.lines):
             fill(buffer + line * LANES, LANES, padding)
     while row < tile.rows:
         patch = tile_patch(operand, tile, row)
-        read_patch(operand.walk.dtype, &patch, buffer + row)
+        if needs_transposing(operand.walk, &patch):
+            read_transposed(operand, &patch, buffer + row)
+        else:
+            read_patch(operand.walk.dtype, &patch, buffer + row)
         row += patch.length
 
 
-cdef void store_tile(const Operand* operand, const Tile* tile, const real* buffer) noexcept nogil:
+cdef void store_tile(const Operand* operand, const Tile* tile, real* buffer) noexcept nogil:
+    """Write a part of a tile."""
     cdef index row = 0
     cdef Patch patch
     while row < tile.rows:
         patch = tile_patch(operand, tile, row)
-        write_patch(operand.walk.dtype, &patch, buffer + row)
+        if needs_transposing(operand.walk, &patch):
+            write_transposed(operand, &patch, buffer + row)
+        else:
+            write_patch(operand.walk.dtype, &patch, buffer + row)
         row += patch.length
 
 
@@ -129,9 +197,9 @@ cdef Lookahead lookahead_at_tile(const Operand* operand, const Tile* tile) noexc
     cdef Patch patch = tile_patch(operand, tile, 0)
     cdef index itemsize = operand.walk.itemsize, span = LANES * itemsize
     if patch.stride == itemsize:
-        return lookahead_at(patch.data, patch.run_stride if tile.across else span, span)
+        return lookahead_at(patch.data, patch.run_stride if tile.across else span)
     if tile.across and patch.run_stride == itemsize:
-        return lookahead_at(patch.data, span, span)
+        return lookahead_at(patch.data, span)
     return no_lookahead(operand)
 
 

@@ -1,0 +1,47 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := setup.py $(wildcard cylos/*.pyx cylos/kernels/*)
+
+.PHONY: build demo test test-peers lint compare bench clean
+.PRECIOUS: .venv/.group-%
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+
+.venv/.group-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@
+
+# An editable install, which compiles the kernels into cylos/.
+.venv/.built: $(SOURCES) .venv/.group-build
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable .
+	touch $@
+
+build: .venv/.built
+
+demo: build .venv/.group-demo
+	$(BIN)/python examples/digits.py
+
+test: build .venv/.group-test
+	$(BIN)/python -m pytest --ignore tests/peers $(ARGS)
+
+test-peers: build .venv/.group-peers
+	$(BIN)/python -m pytest tests/peers $(ARGS)
+
+lint: .venv/.group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint cylos/*.pyx cylos/kernels/*.pxi
+	$(BIN)/mypy
+
+compare: build .venv/.group-peers
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench: .venv/.group-bench
+	$(BIN)/asv machine --yes
+	$(BIN)/asv run $(ARGS)
+
+clean:
+	rm -rf .asv .venv build dist cylos.egg-info cylos/*.so

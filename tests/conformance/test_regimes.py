@@ -1,0 +1,83 @@
+"""Sizes chosen to reach each way that the kernels split their work."""
+
+import numpy as np
+import pytest
+
+from tests.support import arrays
+from tests.support.reference import check_all_methods, expected
+
+CLASS_REGIMES = {
+    "two classes": ((300, 2), 1),
+    "few classes, several tasks": ((3001, 10), 1),
+    "few classes, more than a block of them": ((70, 37), 1),
+    "wide rows, whole lines": ((70, 256), 1),
+    "wide rows with a tail": ((19, 2100), 1),
+    "few rows, split": ((2, 40001), 1),
+    "strided classes": ((3, 21, 15, 17), 1),
+    "strided classes, split": ((2100, 67), 0),
+    "strided classes in short runs": ((5, 200, 3), 1),
+}
+VARIANTS = {
+    "plain": (False, {}),
+    "smoothed": (False, {"label_smoothing": 0.2, "reduction": "none"}),
+    "probabilities": (True, {"reduction": "sum"}),
+    "smoothed probabilities": (True, {"label_smoothing": 0.2}),
+}
+
+
+def class_problem(rng, regime, variant, dtype):
+    (shape, axis), (soft, keywords) = CLASS_REGIMES[regime], VARIANTS[variant]
+    logits = (3 * rng.standard_normal(shape)).astype(dtype)
+    target = rng.integers(0, shape[axis], np.delete(shape, axis))
+    if soft:
+        target = rng.random(shape) * (rng.random(shape) < 0.5)
+    return logits, target, {"axis": axis, **keywords}
+
+
+@pytest.mark.parametrize("dtype", arrays.FLOATS[:3], ids=str)
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("regime", CLASS_REGIMES)
+def test_cross_entropy_with_weights(backend, rng, regime, variant, dtype):
+    logits, target, keywords = class_problem(rng, regime, variant, dtype)
+    samples = np.delete(logits.shape, keywords["axis"])
+    keywords["weight"] = rng.random(logits.shape[keywords["axis"]])
+    keywords["sample_weight"] = rng.random(samples) * (np.arange(samples[-1]) != 1)
+    check_all_methods(backend.cross_entropy, logits, target, **keywords)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("regime", CLASS_REGIMES)
+def test_cross_entropy_in_place_with_infinities(backend, rng, regime, variant):
+    logits, target, keywords = class_problem(rng, regime, variant, np.float32)
+    keywords["reduction"] = "none"
+    rows = np.moveaxis(logits, keywords["axis"], -1)
+    rows[..., 0, : rows.shape[-1] // 2] = -np.inf  # whole segments of the row
+    rows[..., 1, -1] = np.inf
+    rows[..., 2:3, :] = -np.inf
+    rows[..., 3:4, 0] = np.nan
+    want = expected("cross_entropy", logits, target, **keywords)
+    value, grad = backend.cross_entropy.value_and_grad(logits, target, out=logits, **keywords)
+    want.value.check(value)
+    want.grad.check(grad)
+
+
+@pytest.mark.parametrize("variant", ["plain", "probabilities"])
+@pytest.mark.parametrize("regime", CLASS_REGIMES)
+def test_a_bad_target_is_found_in_every_regime(backend, rng, regime, variant):
+    logits, target, keywords = class_problem(rng, regime, variant, np.float32)
+    at = tuple(n - 1 for n in target.shape)
+    target[at] = -7
+    before = logits.copy()
+    with pytest.raises(ValueError, match=rf"target\[{', '.join(map(str, at))}\] is -7"):
+        backend.cross_entropy.grad(logits, target, out=logits, **keywords)
+    np.testing.assert_array_equal(logits, before)
+
+
+@pytest.mark.parametrize("layout", [arrays.contiguous, arrays.sliced, arrays.fortran])
+@pytest.mark.parametrize("shape", [(40, 1031), (9001, 4)], ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_several_tasks_with_tails(loss, entry, rng, shape, layout, reduction):
+    input, target = entry.sample(rng, shape)
+    input = layout(input.astype(np.float32))
+    keywords = {"reduction": reduction, "sample_weight": rng.random(shape[0])}
+    check_all_methods(loss, input, target, **keywords)

@@ -1,0 +1,124 @@
+"""The rules for masks, infinities, NaN, bad targets and empty means."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from tests.support.reference import check_all_methods
+
+INF, NAN = np.inf, np.nan
+LOGITS = np.float32([[1, 2, 3], [3, 1, 0]])
+
+
+@pytest.mark.parametrize("garbage", [NAN, INF, -INF, -1e30, 7.5])
+@pytest.mark.parametrize("width", [3, 200])
+def test_a_masked_sample_is_exactly_zero_whatever_it_holds(loss, entry, rng, garbage, width):
+    input, target = entry.sample(rng, (3, width))
+    keywords = {"sample_weight": np.array([True, False, True]), "reduction": "none"}
+    clean = loss.value_and_grad(input, target, **keywords)
+    input[1], target = garbage, target.astype(float)
+    target[1] = garbage
+    for result, wanted in zip(loss.value_and_grad(input, target, **keywords), clean, strict=True):
+        assert_array_equal(result, wanted)
+        assert_array_equal(result[1], 0)
+
+
+def test_either_zero_weight_masks_even_if_the_other_is_infinite(backend):
+    keywords = {"weight": np.array([0, INF, 1]), "sample_weight": np.array([INF, 0, 1])}
+    value, grad = backend.mse_loss.value_and_grad(np.array([NAN, NAN, 3]), np.ones(3), **keywords)
+    assert (value, grad.tolist()) == (4, [0, 0, 4])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_nan_input_spoils_its_own_sample_only(loss, entry, rng, dtype):
+    input, target = entry.sample(rng, (3, 5))
+    input[1] = NAN
+    value = loss(input.astype(dtype), target, reduction="none")
+    assert np.isnan(value[1]).all()
+    assert np.isfinite(value[::2]).all()
+    assert np.isnan(loss(input.astype(dtype), target, reduction="mean"))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_special_values_give_the_limit(loss, entry, dtype):
+    if entry.name == "binary_cross_entropy":
+        specials = [0, 1, 0.5, NAN]
+    else:
+        specials = [-INF, INF, 0, 1.5, NAN]
+    input = np.array([[[a, b] for a in specials for b in specials]] * 4, dtype).reshape(-1, 2)
+    target = np.repeat([[0, 1], [1, 0], [0.25, 0.75], [NAN, 1]], len(input) // 4, axis=0)
+    check_all_methods(loss, input, target, reduction="none")
+
+
+def test_a_zero_denominator_gives_nan_and_a_zero_gradient(loss, entry, rng):
+    input, target = entry.sample(rng, (3, 5))
+    input[0] = NAN
+    for keywords in {"denominator": 0}, {"sample_weight": np.zeros(3)}:
+        value, grad = loss.value_and_grad(input, target, reduction="mean", **keywords)
+        assert np.isnan(value)
+        assert_array_equal(grad, 0)
+
+
+@pytest.mark.parametrize("label", [3, -1, 2**32, 2**63 - 1, -(2**63), 0.5, NAN, INF, 1e30])
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "weight": np.ones(3)}])
+def test_a_bad_label_raises_or_spoils_its_own_row(backend, label, options):
+    labels = np.array([0, label])
+    with pytest.raises(ValueError, match=r"target\[1\] is .*class id in \[0, 3\)"):
+        backend.cross_entropy(LOGITS, labels, reduction="sum", **options)
+    with pytest.raises(ValueError, match=r"target\[1\]"):
+        backend.cross_entropy.denominator(LOGITS, labels, **options)
+    value, grad = backend.cross_entropy.value_and_grad(LOGITS, labels, check=False, **options)
+    assert np.isnan([value, *grad[1]]).all()
+    assert_array_equal(grad[0], backend.cross_entropy.grad(LOGITS, np.array([0, 0]), **options)[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "bad"),
+    [
+        ("binary_cross_entropy", "input", 1.0001),
+        ("binary_cross_entropy", "input", -1e-9),
+        ("binary_cross_entropy", "target", 1.005),
+        ("binary_cross_entropy_with_logits", "target", -1.0),
+        ("binary_cross_entropy_with_logits", "target", 1.02),
+        ("cross_entropy", "target", -0.02),
+    ],
+)
+def test_an_out_of_range_value_raises_or_spoils_its_own_sample(backend, name, argument, bad):
+    loss = getattr(backend, name)
+    arguments = {key: np.full((700, 3), 0.25, order="F") for key in ("input", "target")}
+    arguments[argument][650, 1] = bad
+    before = arguments["input"].copy()
+    with pytest.raises(ValueError, match=rf"{argument}\[650, 1\] is {bad}, expected a value in"):
+        loss.grad(**arguments, out=arguments["input"])
+    assert_array_equal(arguments["input"], before)
+
+    value, grad = loss.value_and_grad(**arguments, reduction="none", check=False)
+    spoiled = [[650]] if name == "cross_entropy" else [[650, 1]]
+    assert np.argwhere(np.isnan(value)).tolist() == spoiled
+    assert np.isnan(grad[tuple(spoiled[0])]).all()
+    assert np.isnan(grad).sum() == grad.size // value.size
+
+
+@pytest.mark.parametrize("name", ["binary_cross_entropy_with_logits", "cross_entropy"])
+def test_targets_may_stray_by_a_hundredth(backend, name):
+    check_all_methods(getattr(backend, name), LOGITS, np.array([[-0.01, 1.01, 0]] * 2))
+
+
+def test_ignore_index_is_compared_without_narrowing(backend):
+    loss = backend.cross_entropy
+    for labels, ignored in [
+        (np.uint8([0, 156]), -100),
+        (np.uint64([0, 2**64 - 100]), -100),
+        (np.int64([0, -100]), 2**64 - 100),
+        (np.int64([0, 2**62]), 2**62 + 1),
+        (np.float32([0, 0.5]), -(2**63)),
+        (np.int64([0, -100]), None),
+    ]:
+        with pytest.raises(ValueError, match=r"target\[1\]"):
+            loss(LOGITS, labels, ignore_index=ignored)
+    for labels in np.uint64([0, 2**64 - 1]), np.int8([0, -1]), np.float16([0, 255]):
+        assert loss(LOGITS, labels, ignore_index=int(labels[1])) == loss(LOGITS[:1], labels[:1])
+
+
+def test_integer_one_hot_targets_are_probabilities(backend):
+    check_all_methods(backend.cross_entropy, LOGITS, np.array([[0, 1, 0], [1, 0, 0]]))

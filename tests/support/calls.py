@@ -1,0 +1,78 @@
+"""A Hypothesis strategy for valid calls of any loss in the table."""
+
+import numpy as np
+from hypothesis import strategies as st
+
+from benchmarks.catalogue import coin_flips, scores, weights
+from tests.support.arrays import FLOATS, INTEGERS, LAYOUTS
+
+# Around the vector width, the line and the width from which a row counts as wide.
+LENGTHS = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 17, 33, 64, 65, 97, 130, 300])
+REALS = [*FLOATS, np.dtype(np.longdouble)]
+WHOLE = [*REALS, *INTEGERS, np.dtype(bool)]
+
+
+def shapes(min_ndim, most_elements=6000):
+    return st.lists(LENGTHS | st.integers(0, 4), min_size=min_ndim, max_size=4).map(
+        lambda lengths: tuple(
+            n if np.prod(lengths[: i + 1]) <= most_elements else 2 for i, n in enumerate(lengths)
+        )
+    )
+
+
+@st.composite
+def calls(draw, entry, layouts=LAYOUTS):
+    """Return an input, a target and keywords."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    shape, keywords = draw(shapes(int(entry.over_classes))), {}
+
+    def stored(values, dtypes):
+        dtypes = [d for d in dtypes if d.kind != "u" or np.all(values >= 0)]
+        layout = draw(st.sampled_from(layouts))
+        return layout(np.asarray(values).astype(draw(st.sampled_from(dtypes))))
+
+    def stretching(lengths):
+        return tuple(draw(st.sampled_from([n, n, 1])) for n in lengths)
+
+    def trailing(lengths):
+        return stretching(lengths[draw(st.integers(0, len(lengths))) :])
+
+    def weighting(lengths):
+        if draw(st.booleans()):
+            return stored(coin_flips(rng, lengths), WHOLE)
+        return stored(weights(rng, lengths) * (rng.random(lengths) > 0.1), REALS)
+
+    for name, values in entry.options.items():
+        if draw(st.booleans()):
+            keywords[name] = draw(st.sampled_from(values))
+    loss_shape = shape
+    if entry.over_classes:
+        axis = keywords["axis"] = draw(st.integers(-len(shape), len(shape) - 1))
+        shape = tuple(max(n, 1) if a == axis % len(shape) else n for a, n in enumerate(shape))
+        loss_shape = tuple(map(int, np.delete(shape, axis)))
+
+    if entry.over_classes and draw(st.booleans()):
+        ids = rng.integers(0, shape[axis], loss_shape)
+        if "ignore_index" not in keywords and draw(st.booleans()):
+            ids = np.where(rng.random(loss_shape) < 0.3, -100, ids)
+        target = stored(ids, [d for d in WHOLE if np.array_equal(ids.astype(d), ids)])
+    else:
+        sampler = draw(st.sampled_from(entry.targets))
+        is_whole = sampler is coin_flips and not entry.over_classes
+        target = stored(sampler(rng, shape), WHOLE if is_whole else REALS)
+    spread = draw(st.sampled_from([1, 1, 0.01, 12])) if entry.input is scores else 1
+    input = stored(entry.input(rng, shape) * spread, [*FLOATS, *FLOATS[:2], np.dtype(np.int32)])
+
+    for name in entry.arrays:
+        if draw(st.booleans()):
+            keywords[name] = weighting((shape[axis],) if entry.over_classes else trailing(shape))
+    if draw(st.booleans()):
+        leading = loss_shape[: draw(st.integers(0, len(loss_shape)))]
+        keywords["sample_weight"] = weighting(stretching(leading))
+    reduction = keywords["reduction"] = draw(st.sampled_from(["mean", "sum", "none"]))
+    if reduction == "mean" and draw(st.booleans()):
+        keywords["denominator"] = draw(st.sampled_from([3, 0.7, np.array(5.0), 0]))
+    if draw(st.booleans()):
+        lengths = trailing(loss_shape) if reduction == "none" else ()
+        keywords["grad_output"] = stored(scores(rng, lengths), FLOATS)
+    return input, target, keywords

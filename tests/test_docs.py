@@ -1,0 +1,37 @@
+"""The examples in the docstrings and the docs run, and generated code is up to date."""
+
+import doctest
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cylos
+
+ROOT = Path(__file__).parents[1]
+TEXTS = {name: getattr(cylos, name).__doc__ for name in cylos.__all__} | {
+    page.name: page.read_text().replace("```", "")
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+
+
+@pytest.mark.parametrize("name", [name for name, text in TEXTS.items() if ">>>" in text])
+def test_examples(name):
+    test = doctest.DocTestParser().get_doctest(
+        TEXTS[name], {"cylos": cylos, "np": np}, name, name, 0
+    )
+    assert doctest.DocTestRunner().run(test).failed == 0
+
+
+def test_the_demo_reaches_scikit_learns_optimum(capsys):
+    runpy.run_path(str(ROOT / "examples/digits.py"), run_name="__main__")
+    _, ours, theirs, difference = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert float(ours[-2]) == pytest.approx(float(theirs[-2]), rel=1e-9)
+    assert float(ours[-1].rstrip("%")) > 95
+    assert float(difference[-1]) < 1e-3
+
+
+def test_the_polynomials_are_what_their_script_fits(capsys):
+    runpy.run_path(str(ROOT / "tools/fit_polynomials.py"), run_name="__main__")
+    assert capsys.readouterr().out == (ROOT / "cylos/kernels/polynomials.pxi").read_text()

@@ -1,0 +1,108 @@
+"""Bad arguments get a clear error."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import as_strided
+
+import cylos
+from tests.support import arrays
+
+X, IDS = np.ones((4, 3), np.float32), np.zeros(4, int)
+
+COMMON = [
+    ({"reduction": "avg"}, ValueError, "reduction is 'avg', expected one of 'mean'"),
+    ({"reduction": None}, ValueError, "reduction is None"),
+    ({"check": "no"}, TypeError, "check is 'no'"),
+    ({"wieght": 1}, TypeError, "unexpected keyword argument 'wieght'"),
+    ({"sample_weight": np.ones(3)}, ValueError, r"sample_weight has shape \(3,\).*leading part"),
+    ({"sample_weight": np.ones((4, 3, 1))}, ValueError, "sample_weight has shape"),
+    ({"sample_weight": "heavy"}, TypeError, "sample_weight has dtype"),
+    ({"denominator": -1}, ValueError, "denominator is -1.0, expected a non-negative"),
+    ({"denominator": np.nan}, ValueError, "denominator is nan"),
+    ({"denominator": [1.0]}, ValueError, "denominator has shape .*expected a scalar"),
+    ({"denominator": 2, "reduction": "sum"}, ValueError, "denominator .* expected 'mean'"),
+    ({"grad_output": np.ones(4)}, ValueError, "grad_output has shape .*expected a scalar"),
+    ({"grad_output": np.ones(5), "reduction": "none"}, ValueError, "grad_output .* broadcasts"),
+    ({"grad_output": 1j}, TypeError, "grad_output has dtype complex"),
+    ({"out": [0.0]}, TypeError, "out is a list"),
+    ({"out": np.ones((3, 4), np.float32)}, ValueError, r"out has shape \(3, 4\), expected \(4, 3"),
+    ({"out": np.ones((4, 3))}, TypeError, "out has dtype float64, expected float32"),
+    ({"out": arrays.read_only(X)}, ValueError, "out is read-only"),
+    ({"out": as_strided(X.copy(), strides=(4, 4))}, ValueError, "elements that do not overlap"),
+]
+
+
+@pytest.mark.parametrize(("keywords", "error", "message"), COMMON)
+def test_bad_common_keyword(entry, rng, keywords, error, message):
+    input, target = entry.sample(rng, (4, 3))
+    with pytest.raises(error, match=message):
+        entry.loss.grad(input.astype(np.float32), target, **{"reduction": "mean", **keywords})
+
+
+@pytest.mark.parametrize(
+    ("input", "error", "message"),
+    [
+        (None, TypeError, "input is None"),
+        (X.astype(complex), TypeError, "input has dtype complex128, expected real"),
+        (X.astype(object), TypeError, "input has dtype object"),
+        (X.astype("m8[s]"), TypeError, "input has dtype timedelta"),
+        ([[1.0, 2.0], [3.0]], ValueError, "input cannot be read as an array"),
+        (np.ma.masked_less(X, 2), TypeError, "sample_weight=~mask"),
+    ],
+)
+def test_bad_input(entry, input, error, message):
+    with pytest.raises(error, match=message):
+        entry.loss(input, X)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: cylos.mse_loss(X[:, :1], X[:, 0]), ValueError, r"target.reshape\(input.shape\)"),
+        (lambda: cylos.mse_loss(X, 0.0), ValueError, "does not broadcast"),
+        (lambda: cylos.mse_loss(X.astype(np.longdouble), X), TypeError, "astype"),
+        (lambda: cylos.mse_loss(X, X, weight=X[:, 0]), ValueError, r"weight has shape \(4,\)"),
+        (lambda: cylos.mse_loss(X, X, "sum"), TypeError, "positional"),
+        (lambda: cylos.mse_loss(X, X, grad_output=2), TypeError, "keyword argument 'grad_output'"),
+        (lambda: cylos.mse_loss(X, X, out=X.copy()), ValueError, "expected reduction='none'"),
+        (lambda: cylos.huber_loss(X, X, delta=np.nan), ValueError, "delta is nan"),
+        (lambda: cylos.huber_loss(X, X, delta="1"), TypeError, "delta is '1'"),
+        (lambda: cylos.smooth_l1_loss(X, X, beta=[1]), TypeError, r"beta is \[1\]"),
+        (lambda: cylos.cross_entropy(1.0, 0), ValueError, "an axis of classes"),
+        (lambda: cylos.cross_entropy(X[:, :0], IDS), ValueError, "at least one class"),
+        (lambda: cylos.cross_entropy(X[None], IDS[None]), ValueError, "axis is required"),
+        (lambda: cylos.cross_entropy(X, IDS, axis=2), ValueError, "axis is 2"),
+        (lambda: cylos.cross_entropy(X, IDS, axis=1.0), TypeError, "axis is 1.0"),
+        (lambda: cylos.cross_entropy(X, IDS[:, None]), ValueError, r"\(4,\) for class ids"),
+        (lambda: cylos.cross_entropy(X, IDS, weight=X[:, 0]), ValueError, "one per class"),
+        (lambda: cylos.cross_entropy(X, IDS, ignore_index=0.5), TypeError, "ignore_index is 0.5"),
+        (lambda: cylos.cross_entropy(X, IDS, label_smoothing=2), ValueError, r"in \[0, 1\]"),
+        (lambda: cylos.cross_entropy(X[:, 0], IDS), ValueError, "with_logits"),
+        (lambda: cylos.cross_entropy(X[:, :1], IDS[:, None]), ValueError, "with_logits"),
+        (lambda: cylos.set_num_threads(0), ValueError, "n is 0"),
+        (lambda: cylos.set_num_threads(1.5), TypeError, "n is 1.5"),
+    ],
+)
+def test_bad_call(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_out_may_be_the_input_but_may_not_otherwise_overlap():
+    memory = np.arange(18.0)
+    input, target = memory[:9].reshape(3, 3), np.zeros((3, 3))
+    for out, name in (input.T, "input"), (memory[1:10].reshape(3, 3), "input"), (target, "target"):
+        with pytest.raises(ValueError, match=f"out shares memory with {name}"):
+            cylos.mse_loss.grad(input, target, out=out)
+    with pytest.raises(ValueError, match="out shares memory with weight"):
+        cylos.mse_loss.grad(input, target, weight=input[0], out=input)
+    np.testing.assert_array_equal(memory, np.arange(18))
+
+    cylos.mse_loss.grad(input, target, reduction="sum", out=input[:])
+    np.testing.assert_array_equal(memory[:9], 2 * np.arange(9))
+
+
+def test_out_may_interleave_with_an_argument():
+    memory = np.arange(8.0)
+    cylos.mse_loss.grad(memory[::2], np.zeros(4), reduction="sum", out=memory[1::2])
+    assert memory.tolist() == [0, 0, 2, 4, 4, 8, 6, 12]

@@ -1,0 +1,39 @@
+"""Beyond its results, a call allocates under 1% of its input, plus a few rows for each thread."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import cylos
+
+
+def extra_bytes(function, *args, **keywords):
+    tracemalloc.start()  # it sees the kernels' scratch memory too
+    results = function(*args, **keywords)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak - sum(r.nbytes for r in (results if isinstance(results, tuple) else [results]))
+
+
+@pytest.mark.parametrize("method", ["__call__", "value_and_grad"])
+def test_shifted_half_precision_logits_are_not_copied(set_threads, method):
+    set_threads(2)
+    logits, labels = np.zeros((4, 256, 50257), np.float16), np.zeros((4, 256), int)
+    function = getattr(cylos.cross_entropy, method)
+    extra = extra_bytes(function, logits[:, :-1], labels[:, 1:], axis=-1)
+    assert 50257 * 4 < extra < logits.nbytes / 100
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("shape", [(2_000_000, 8), (2000, 8000)], ids=str)
+def test_strides_dtypes_and_weights_cost_no_copies(entry, rng, set_threads, shape, order):
+    set_threads(2)
+    _, target = entry.sample(rng, (1, shape[1]))
+    input = np.zeros(shape, np.float32, order)[::-1]
+    target = np.repeat(target.astype(np.float16), shape[0], axis=0)
+    keywords = {name: np.ones(shape[1], np.int8) for name in entry.arrays}
+    keywords["sample_weight"] = np.ones(shape[0], bool)
+    tiles = 2 * 2048 * 64 * 4 * (order == "F")
+    extra = extra_bytes(entry.loss.value_and_grad, input, target, **keywords)
+    assert extra < input.nbytes / 100 + tiles

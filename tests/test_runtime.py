@@ -1,0 +1,139 @@
+"""Threads, SIMD levels and importing."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_limits
+
+import cylos
+from cylos import _cpu, _runtime, _threads
+from tests.support import arrays
+
+needs_openmp = pytest.mark.skipif(_runtime.openmp() is None, reason="a serial build")
+
+
+def python(*arguments, **environment):
+    inherited = {k: v for k, v in os.environ.items() if k not in ("OMP_NUM_THREADS", "CYLOS_SIMD")}
+    command = [sys.executable, *arguments]
+    return subprocess.run(
+        command, env=inherited | environment, capture_output=True, text=True, timeout=120
+    )
+
+
+@pytest.mark.parametrize("shape", [(30011, 7), (100, 2003), (2, 100003)], ids=str)
+@pytest.mark.parametrize("layout", [arrays.contiguous, arrays.fortran])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_same_bits_at_any_thread_count(entry, rng, set_threads, shape, layout, dtype):
+    input, target = entry.sample(rng, shape)
+    input, weights = layout(input.astype(dtype)), rng.random(shape[0])
+    results = []
+    for threads in 1, 2, 3, 2:
+        set_threads(threads)
+        pair = entry.loss.value_and_grad(input, target, sample_weight=weights, reduction="mean")
+        results.append(arrays.bits(*pair))
+    assert all(result == results[0] for result in results)
+
+
+def test_many_python_threads_at_once(entry, rng):
+    problems = [entry.sample(rng, (300, 200)) for _ in range(4)] * 8
+
+    def solve(problem):
+        return arrays.bits(*entry.loss.value_and_grad(*problem))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(solve, problems)) == list(map(solve, problems))
+
+
+def test_the_callers_floating_point_mode_is_restored():
+    cylos.binary_cross_entropy_with_logits(np.full(100_000, 90, np.float32), np.ones(100_000))
+    assert (np.float32(1e-38) / 4).view(np.uint32) > 0
+
+
+def test_a_forked_child_can_use_threads():
+    script = """
+import multiprocessing, numpy as np, cylos
+cylos.set_num_threads(2)
+x = np.ones(1 << 18)
+cylos.mse_loss(x, x)
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print(*pool.starmap(cylos.mse_loss, [(x, 3 * x)] * 2), cylos.mse_loss(x, 2 * x))
+"""
+    assert python("-c", script).stdout == "4.0 4.0 1.0\n"
+
+
+def test_set_num_threads_holds_for_the_process_and_leaves_openmp_alone(set_threads):
+    requested = _runtime.requested_threads()
+    set_threads(5)
+    cylos.mse_loss(np.ones(1 << 18), np.ones(1 << 18))
+    with ThreadPoolExecutor(1) as pool, threadpool_limits(1):
+        assert pool.submit(cylos.get_num_threads).result() == cylos.get_num_threads() == 5
+    assert _runtime.requested_threads() == requested
+
+
+@needs_openmp
+def test_the_default_follows_the_environment_and_threadpoolctl():
+    script = "import cylos; print(cylos.get_num_threads())"
+    assert python("-c", script, OMP_NUM_THREADS="3").stdout == "3\n"
+    with threadpool_limits(1, user_api="openmp"):
+        assert cylos.get_num_threads() == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_the_default_follows_affinity():
+    script = """
+import os, cylos
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+print(cylos.get_num_threads())
+"""
+    assert python("-c", script).stdout == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cpus"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
+        ("0::/hidden", {"cpu.max": "50000 100000"}, 1),
+        (
+            "4:memory:/m\n3:cpu,cpuacct:/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            4,
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 1024),
+    ],
+)
+def test_container_quota(tmp_path, groups, files, cpus):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert _threads._quota(tmp_path) == cpus
+
+
+@pytest.mark.parametrize("level", ["", *_cpu.SIMD_LEVELS])
+def test_the_report_names_the_chosen_level(level):
+    report = python("-m", "cylos", CYLOS_SIMD=level).stdout
+    facts = dict(line.split(maxsplit=1) for line in report.splitlines())
+    assert facts["SIMD:"].startswith(level or _cpu.SIMD_LEVELS[-1])
+    assert facts["cylos:"] == cylos.__version__
+    assert {"OpenMP:", "threads:", "GPU:"} <= set(facts)
+
+
+def test_a_level_that_the_processor_lacks_is_an_error():
+    assert "CYLOS_SIMD is 'neon', expected" in python("-m", "cylos", CYLOS_SIMD="neon").stderr
+    with pytest.raises(ImportError, match="supports: baseline, avx2"):
+        _cpu._choose_level(["baseline", "avx2"], "avx512")
+
+
+def test_importing_loads_no_third_party_package_but_numpy():
+    script = """
+import sys
+before = set(sys.modules)
+import cylos
+loaded = {n.split(".")[0] for n in set(sys.modules) - before if hasattr(sys.modules[n], "__file__")}
+print(*sorted(n for n in loaded - sys.stdlib_module_names if not n.startswith("_sysconfig")))
+"""
+    assert python("-c", script).stdout == "cylos numpy\n"
