@@ -33,7 +33,7 @@ test-peers: build .venv/.group-peers
 lint: .venv/.group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint cylos/*.pyx cylos/kernels/*.pxi
+	PATH="$(BIN):$$PATH" cython-lint cylos/*.pyx cylos/kernels/*.pxi
 	$(BIN)/mypy
 
 compare: build .venv/.group-peers

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from .catalogue import LOSSES, Shape
+import cylos
+
+from .catalogue import LOSSES, Shape, label_lists, scores, weights
 
 DTYPES = {
     np.dtype(t).name: np.dtype(t) for t in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)
@@ -14,10 +16,14 @@ DTYPES = {
 
 
 class Case(NamedTuple):
+    """A loss's value_and_grad, or a plain call of any other operator."""
+
     function: str
     shape: Shape
     dtype: str = "float32"
     options: Mapping[str, Any] = {}
+    labels: int | None = None  # in each row, for a multilabel loss
+    vmapped: bool = False
 
     @property
     def name(self) -> str:
@@ -25,21 +31,38 @@ class Case(NamedTuple):
             f"2^{n.bit_length() - 1}" if n >= 2**20 and n.bit_count() == 1 else str(n)
             for n in self.shape
         )
+        function = f"vmap({self.function})" if self.vmapped else self.function
         details = [f"{key}={value}" for key, value in self.options.items()]
-        return " ".join([self.function, size, *details, self.dtype]).removesuffix(" float32")
+        details += [f"with {self.labels} labels"] if self.labels else []
+        return " ".join([function, size, *details, self.dtype]).removesuffix(" float32")
 
     def arguments(self) -> tuple[np.ndarray, ...]:
-        rng = np.random.default_rng(0)
-        arrays = LOSSES[self.function].sample(rng, self.shape, self.options.get("axis", -1))
+        arrays = self._sample(np.random.default_rng(0))
         return tuple(a.astype(DTYPES[self.dtype]) if a.dtype.kind == "f" else a for a in arrays)
+
+    def _sample(self, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        if self.labels:
+            return scores(rng, self.shape), label_lists(rng, self.shape, self.labels)
+        if self.function in LOSSES:
+            return LOSSES[self.function].sample(rng, self.shape, self.options.get("axis", -1))
+        if self.function in ("addcmul", "addcdiv"):
+            return scores(rng, self.shape), scores(rng, self.shape), weights(rng, self.shape)
+        data, labels = LOSSES["cross_entropy"].sample(rng, self.shape)
+        return (
+            (data,) if self.function == "softmax_output" else (cylos.softmax_output(data), labels)
+        )
 
     def call(self, *arguments: np.ndarray) -> Callable[[], Any]:
         """Return a function that computes the case's results with cylos."""
-        method, options = LOSSES[self.function].loss.value_and_grad, self.options
-        return lambda: method(*arguments, **options)
+        function, options = getattr(cylos, self.function), self.options
+        if self.function in LOSSES:
+            function = (cylos.vmap(function) if self.vmapped else function).value_and_grad
+        return lambda: function(*arguments, **options)
 
 
-ELEMENTWISE = [name for name, entry in LOSSES.items() if not entry.over_classes]
+ELEMENTWISE = [
+    name for name, entry in LOSSES.items() if not (entry.over_classes or entry.over_rows)
+]
 LOGITS = "binary_cross_entropy_with_logits"
 
 CASES = {
@@ -57,5 +80,12 @@ CASES = {
         *(Case("cross_entropy", (512, 50257), half) for half in ("float16", "bfloat16")),
         Case(LOGITS, (256,)),
         Case("cross_entropy", (32, 10)),
+        *(Case("multilabel_margin_loss", (256, 1000), labels=k) for k in (5, 300)),
+        *(Case("multilabel_margin_loss", (8, 20000), labels=k) for k in (1000, 10000)),
+        Case(LOGITS, (256, 4096)),
+        Case(LOGITS, (256, 4096), vmapped=True),
+        Case("sigmoid_cross_entropy_with_logits", (1024, 1024)),
+        *(Case(name, (2**20,), options={"value": 0.5}) for name in ("addcmul", "addcdiv")),
+        *(Case(name, (1024, 1024)) for name in ("softmax_output", "softmax_output_backward")),
     ]
 }

@@ -27,6 +27,15 @@ def weights(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return rng.uniform(0.25, 2, shape)
 
 
+def label_lists(rng: np.random.Generator, shape: Shape, labels: int | None = None) -> np.ndarray:
+    """Rows of class ids, ended by -1: any ids and number of them, or `labels` distinct ones."""
+    classes = shape[-1] if shape else 1
+    if labels is None:
+        ids, ends = rng.integers(0, classes, shape), rng.integers(0, classes + 1, shape)
+        return np.where(np.arange(classes) == ends[..., :1], -1, ids) if shape else ids - ends
+    return np.where(np.arange(classes) < labels, rng.random(shape).argsort(), -1)
+
+
 class Entry(NamedTuple):
     name: str
     input: Sampler
@@ -34,6 +43,8 @@ class Entry(NamedTuple):
     options: Mapping[str, Sequence[Any]] = {}  # values worth trying for each scalar option
     arrays: Sequence[str] = ()  # its own array options
     over_classes: bool = False  # it takes `axis`, class ids, and one weight for each class
+    over_rows: bool = False  # a sample is a row, and the last axis is not empty
+    max_ndim: int = 4
 
     @property
     def loss(self) -> Any:
@@ -69,6 +80,15 @@ LOSSES = {
             {"label_smoothing": [0.1, 1.0], "ignore_index": [0, 1, None]},
             ["weight"],
             over_classes=True,
+        ),
+        Entry("multilabel_margin_loss", scores, [label_lists], over_rows=True, max_ndim=2),
+        Entry(
+            "sigmoid_cross_entropy_with_logits",
+            scores,
+            [coin_flips, probabilities, scores],
+            {"log_D_trick": [True], "unjoined_lr_loss": [True]},
+            ["weight"],
+            over_rows=True,
         ),
     ]
 }

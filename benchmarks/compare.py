@@ -31,7 +31,7 @@ WARM_ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": str(16 << 30),
     "MALLOC_ARENA_MAX": "1",
 }
-TURN_SECONDS = 0.2
+TURN_SECONDS = 0.3
 PAUSE_SECONDS = 0.05  # for the last contender's threads to stop spinning
 TOLERANCE = {"float64": 1e-9, "float32": 1e-3, "float16": 5e-2, "bfloat16": 5e-2}
 
@@ -62,10 +62,9 @@ def load(contender: str, name: str) -> list[np.ndarray] | None:
 
 
 def median_seconds(call: Callable[[], Any], duration: float = TURN_SECONDS) -> float:
-    call()
     times: list[float] = []
     deadline = time.perf_counter() + duration
-    while len(times) < 3 or time.perf_counter() < deadline:
+    while not times or time.perf_counter() < deadline:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from .cases import Case
+from .catalogue import LOSSES
 
 Call = Callable[[], Any]
 THREADS = int(os.environ.get("OMP_NUM_THREADS", "1"))
@@ -29,36 +30,64 @@ def to_torch(array: np.ndarray) -> Any:
     return torch.from_numpy(array)
 
 
-def _torch_loss(case: Case) -> Callable[..., Any]:
+def _torch_function(case: Case) -> Callable[..., Any]:
     import torch
+    from torch.nn import functional
 
-    options = {key: value for key, value in case.options.items() if key != "axis"}
-    return partial(getattr(torch.nn.functional, case.function), **options)
+    def subtract_labels(p: Any, labels: Any) -> Any:
+        return p.scatter_add(1, labels[:, None], p.new_full((len(p), 1), -1))
+
+    # What a porter would write for the operators that PyTorch lacks.
+    function = {
+        "sigmoid_cross_entropy_with_logits": lambda x, t: (
+            functional.binary_cross_entropy_with_logits(x, t, reduction="none").mean(-1)
+        ),
+        "softmax_output": partial(torch.softmax, dim=-1),
+        "softmax_output_backward": subtract_labels,
+    }.get(case.function) or getattr(functional if case.function in LOSSES else torch, case.function)
+    function = partial(function, **{k: v for k, v in case.options.items() if k != "axis"})
+    return torch.func.vmap(function) if case.vmapped else function
 
 
 def torch_eager(case: Case, *arrays: np.ndarray) -> Call | None:
+    return eager_on(case, *map(to_torch, arrays))
+
+
+def eager_on(case: Case, *tensors: Any) -> Call:
     import torch
 
-    input, target = map(to_torch, arrays)
-    loss = _torch_loss(case)
-    input.requires_grad_()
+    function = _torch_function(case)
+    if case.function not in LOSSES:
+        return lambda: function(*tensors)
+    input, target = tensors[0].detach().requires_grad_(), tensors[1]
+    ones = torch.ones_like(function(input, target))
 
     def call() -> tuple[Any, Any]:
-        value = loss(input, target)
-        return value, torch.autograd.grad(value, input)[0]
+        value = function(input, target)
+        return value, torch.autograd.grad(value, input, ones)[0]
 
     return call
 
 
 def torch_compile(case: Case, *arrays: np.ndarray) -> Call | None:
+    if case.labels:  # it calls the eager kernel, or builds a tensor of classes^2 for each row
+        return None
+    return compiled_on(case, *map(to_torch, arrays))
+
+
+def compiled_on(case: Case, *tensors: Any) -> Call:
     import torch
 
-    # One graph for both passes lets the compiler fuse them.
+    function = _torch_function(case)
+
+    def both(input: Any, target: Any) -> tuple[Any, Any]:
+        # One graph for both passes lets the compiler fuse them.
+        value, pullback = torch.func.vjp(lambda x: function(x, target), input)
+        return value, pullback(torch.ones_like(value))[0]
+
     torch.compiler.reset()
-    loss = _torch_loss(case)
-    both = torch.compile(torch.func.grad_and_value(lambda x, t: loss(x, t)), dynamic=False)
-    tensors = [to_torch(array) for array in arrays]
-    return lambda: both(*tensors)[::-1]
+    compiled = torch.compile(both if case.function in LOSSES else function, dynamic=False)
+    return lambda: compiled(*tensors)
 
 
 def jitted_optax(case: Case, *arrays: np.ndarray) -> Call | None:
@@ -74,11 +103,13 @@ def jitted_optax(case: Case, *arrays: np.ndarray) -> Call | None:
         # optax has none, so this is what its users would write.
         "binary_cross_entropy": lambda p, t: -t * jnp.log(p) - (1 - t) * jnp.log1p(-p),
         "binary_cross_entropy_with_logits": losses.sigmoid_binary_cross_entropy,
+        "sigmoid_cross_entropy_with_logits": losses.sigmoid_binary_cross_entropy,
         "cross_entropy": losses.softmax_cross_entropy_with_integer_labels,
     }.get(case.function)
     if unreduced is None or case.dtype == "float16":  # float16 overflows in its mean
         return None
-    both = jax.jit(jax.value_and_grad(lambda x, t: unreduced(x, t, **case.options).mean()))
+    both = jax.value_and_grad(lambda x, t: unreduced(x, t, **case.options).mean())
+    both = jax.jit(jax.vmap(both) if case.vmapped or LOSSES[case.function].over_rows else both)
     on_device = [jnp.asarray(array) for array in arrays]
     return lambda: jax.block_until_ready(both(*on_device))
 
@@ -86,7 +117,7 @@ def jitted_optax(case: Case, *arrays: np.ndarray) -> Call | None:
 def sklearn_loss(case: Case, *arrays: np.ndarray) -> Call | None:
     from sklearn._loss import loss as losses
 
-    input, target = arrays[:2]
+    input, target = arrays[0], arrays[-1]
     loss, factor = {
         "mse_loss": (losses.HalfSquaredError(), 2),
         "huber_loss": (losses.HuberLoss(delta=1.0), 1),
@@ -94,8 +125,10 @@ def sklearn_loss(case: Case, *arrays: np.ndarray) -> Call | None:
         "binary_cross_entropy_with_logits": (losses.HalfBinomialLoss(), 1),
         "cross_entropy": (losses.HalfMultinomialLoss(n_classes=input.shape[-1]), 1),
     }.get(case.function, (None, 0))
-    if loss is None or case.options or input.itemsize < 4:
+    if loss is None or case.options or case.vmapped or input.itemsize < 4:
         return None
+    if input.shape == target.shape:
+        input, target = input.ravel(), target.ravel()
     target = target.astype(input.dtype)
 
     def call() -> tuple[Any, Any, float]:

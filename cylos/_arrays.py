@@ -5,8 +5,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cylos import _dtypes
-
 # Arguments come from many libraries, and results follow them.
 Array: TypeAlias = Any
 
@@ -29,15 +27,15 @@ def as_array(name: str, value: object) -> Array:
         raise ValueError(f"{name} cannot be read as an array: {error}") from error
 
 
-def readable(name: str, array: Array) -> Array:
+def readable(array: Array) -> Array:
     """Return the array itself, or a copy if it is unaligned or byte-swapped."""
-    dtype = array.dtype
-    if dtype not in _dtypes.NATIVE:
-        if not _dtypes.is_real(dtype):
-            raise TypeError(f"{name} has dtype {dtype}, expected real numbers")
-        if not dtype.isnative:
-            return array.astype(dtype.newbyteorder("="))
+    if not array.dtype.isnative:
+        return array.astype(array.dtype.newbyteorder("="))
     return array if array.flags.aligned else array.copy(order="K")
+
+
+def address_of(array: Array) -> int:
+    return int(array.ctypes.data)
 
 
 def _refuse_unsupported(name: str, value: Any) -> None:

@@ -1,9 +1,9 @@
 """Which axis of each argument vmap runs over."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from cylos._views import Layout, Shape, View, inserted, without
+from cylos._views import Shape, View, inserted, without
 
 Level = tuple[tuple[str, int], ...]  # the batched arguments' names and axes
 
@@ -13,9 +13,8 @@ class Batching(NamedTuple):
 
     levels: tuple[Level, ...] = ()
 
-    def split(self, layouts: Iterable[Layout]) -> tuple[Shape, dict[str, View]]:
+    def split(self, views: Mapping[str, View]) -> tuple[Shape, Mapping[str, View]]:
         """Return the batch's shape, and each argument as one example sees it."""
-        views = {layout[0]: View(*layout) for layout in layouts}
         batch = []
         for level in self.levels:
             axes = {name: _checked(views[name], axis) for name, axis in level if name in views}
@@ -27,8 +26,9 @@ class Batching(NamedTuple):
         """Whether the argument's batch axes are its first, as those of results are."""
         return all((name, 0) in level for level in self.levels)
 
-    def index_into(self, name: str, batch_index: Shape, index: Shape) -> Shape:
-        """Turn an index into one example into an index into the whole argument."""
+    def index_into(self, name: str, index: Shape) -> Shape:
+        """Turn an index over the batch's axes and an example's into one over the argument's."""
+        batch_index, index = index[: len(self.levels)], index[len(self.levels) :]
         for level, position in zip(self.levels[::-1], batch_index[::-1], strict=True):
             axis = dict(level).get(name)
             index = inserted(index, None if axis is None else axis % (len(index) + 1), position)

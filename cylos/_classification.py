@@ -5,12 +5,15 @@ from typing import Unpack
 from cylos._arrays import Array
 from cylos._evaluate import Request
 from cylos._families import NEARLY_PROBABILITY, PROBABILITY, Elementwise, OverClasses
-from cylos._loss import Common, define_loss
-from cylos._options import fraction, optional_integer
+from cylos._loss import Common, define_loss, define_unreduced_loss
+from cylos._options import flag, fraction, optional_integer
 
 _LOG_LOSS = Elementwise("probability_log_loss", {"input": PROBABILITY, "target": PROBABILITY})
 _LOGISTIC = Elementwise("logistic", {"target": NEARLY_PROBABILITY})
 _POS_WEIGHTED_LOGISTIC = Elementwise("pos_weighted_logistic", _LOGISTIC.bounds, extra="pos_weight")
+_ROW_LOGISTIC = Elementwise("logistic", averages_rows=True)
+_ROW_LOG_D_TRICK = Elementwise("log_d_trick", averages_rows=True)
+_ROW_UNJOINED = Elementwise("unjoined_logistic", averages_rows=True)
 _CROSS_ENTROPY = OverClasses("cross_entropy")
 
 
@@ -57,6 +60,35 @@ def binary_cross_entropy_with_logits(
     """
     family = _LOGISTIC if pos_weight is None else _POS_WEIGHTED_LOGISTIC
     return Request(family, input, target, common, {"weight": weight, "pos_weight": pos_weight})
+
+
+@define_unreduced_loss
+def sigmoid_cross_entropy_with_logits(
+    input: Array,
+    target: Array,
+    *,
+    log_D_trick: bool = False,
+    unjoined_lr_loss: bool = False,
+    weight: Array | None = None,
+    **common: Unpack[Common],
+) -> Request:
+    """Caffe2's sigmoid cross-entropy: the mean of softplus(x) - t x over the last axis.
+
+    A sample is a row, and `reduction` defaults to "none". Targets may be any real number.
+
+    log_D_trick
+        The terms are (2 t - 1) softplus(-x) instead.
+    unjoined_lr_loss
+        The terms are (1 - t) softplus(x) - t x instead. This wins over `log_D_trick`.
+    weight
+        Multiplies each term, and broadcasts to `input`.
+
+    >>> cylos.sigmoid_cross_entropy_with_logits([[0.0, 0.0], [2.0, -2.0]], [[1, 0]] * 2).round(4)
+    array([0.6931, 0.1269])
+    """
+    family = _ROW_LOG_D_TRICK if flag("log_D_trick", log_D_trick) else _ROW_LOGISTIC
+    family = _ROW_UNJOINED if flag("unjoined_lr_loss", unjoined_lr_loss) else family
+    return Request(family, input, target, common, {"weight": weight})
 
 
 @define_loss

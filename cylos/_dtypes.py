@@ -1,5 +1,6 @@
 """The dtypes that kernels read, and the precision that each leads to."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,23 @@ FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 
 # A dtype's position here is its code in the kernels. Names spare us importing ml_dtypes.
-_NAMES = (
+_REALS = (
     *("float16", "bfloat16", "float32", "float64", "longdouble", "bool"),
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
 )
-NATIVE = frozenset(np.dtype(name) for name in _NAMES if name != "bfloat16")
+_NAMES = (*_REALS, "complex64", "complex128")
 
 
+@lru_cache(maxsize=64)
 def _name(dtype: Dtype) -> str:
     return "longdouble" if dtype.kind == "f" and dtype.itemsize > 8 else dtype.name
 
 
 def is_real(dtype: Dtype) -> bool:
+    return _name(dtype) in _REALS
+
+
+def is_number(dtype: Dtype) -> bool:
     return _name(dtype) in _NAMES
 
 

@@ -23,10 +23,10 @@ class Arrangement(NamedTuple):
     operands: dict[Slot, View]
     bounds: Mapping[str, Bounds]
     expected: Mapping[str, str]  # what each checked argument should hold, for error messages
-    class_axis: int | None = None
-    # A mean divides by the samples' summed shares. This kernel finds them from these operands.
-    shares_kernel: str = "one"
-    shares_from: tuple[Slot, ...] = ()
+    row_axis: int | None = None  # the input's axis that one sample's loss takes in
+    is_elementwise: bool = False  # the kernel sums over that axis, and has no class axis
+    divisor: int = 1  # of each sample's loss
+    shares_from: tuple[Slot, ...] = ()  # what a sample's share of a mean's denominator depends on
     ignored_label: int | None = None
 
 
@@ -47,6 +47,7 @@ class Elementwise:
     bounds: Mapping[str, Bounds] = field(default_factory=dict)
     extra: str | None = None  # the name of a further per-element argument
     mean_divides_by_weight: bool = False
+    averages_rows: bool = False  # a sample is a row, and its loss the mean over the last axis
 
     def arrange(self, views: Mapping[str, View], *settings: Any) -> Arrangement:
         input, target = views["input"], views["target"]
@@ -55,11 +56,15 @@ class Elementwise:
         for slot, name in (Slot.WEIGHT, "weight"), (Slot.EXTRA, self.extra):
             if name is not None and name in views:
                 operands[slot] = views[name].broadcast_to(input.shape, "input's shape")
+        row_axis = _last_axis(input) if self.averages_rows else None
         return Arrangement(
             self.formula,
             operands,
             self.bounds,
             _describe(self.bounds),
+            row_axis,
+            is_elementwise=True,
+            divisor=1 if row_axis is None else input.shape[row_axis],
             shares_from=(Slot.WEIGHT,) if self.mean_divides_by_weight else (),
         )
 
@@ -92,10 +97,32 @@ class OverClasses:
             {},
             {"target": f"a whole class id in [0, {classes}){ignoring}"},
             axis,
-            shares_kernel="label_shares",
             shares_from=(Slot.TARGET, Slot.WEIGHT),
             ignored_label=label_as_read(ignore_index, target.dtype),
         )
+
+
+@dataclass(frozen=True, eq=False)
+class ListedClasses:
+    """A mean over each row of class scores, whose target lists class ids up to a -1."""
+
+    kernel: str
+
+    def arrange(self, views: Mapping[str, View], *settings: Any) -> Arrangement:
+        input, target = views["input"], views["target"]
+        if len(input.shape) > 2:
+            raise ValueError(f"{input.name} has shape {input.shape}, expected (), (C,) or (N, C)")
+        require_same_shape(target, input)
+        axis = _last_axis(input)
+        classes = 1 if axis is None else input.shape[axis]
+        expected = {"target": f"a whole class id in [0, {classes}), or -1 to end the list"}
+        operands = {Slot.INPUT: input, Slot.TARGET: target}
+        return Arrangement(self.kernel, operands, {}, expected, axis, divisor=classes)
+
+
+def _last_axis(input: View) -> int | None:
+    """Return the class axis of an input that counts as one class if it is 0-d."""
+    return class_axis(input, -1) if input.shape else None
 
 
 def class_axis(input: View, axis: int | None) -> int:

@@ -15,6 +15,7 @@ include "kernels/screen.pxi"
 include "kernels/sweep.pxi"
 include "kernels/formulas.pxi"
 include "kernels/elementwise.pxi"
+include "kernels/arithmetic.pxi"
 
 include "kernels/rows.pxi"
 include "kernels/transpose.pxi"
@@ -22,18 +23,15 @@ include "kernels/tiles.pxi"
 include "kernels/softmax.pxi"
 include "kernels/cross_entropy.pxi"
 include "kernels/classes.pxi"
+include "kernels/softmax_backward.pxi"
+
+include "kernels/sort.pxi"
+include "kernels/margins.pxi"
+include "kernels/multilabel.pxi"
 
 cnp.import_array()
 
 ctypedef int (*Driver)(Job* job) except -1 nogil
-
-
-cdef int run_cross_entropy_of_ids(Job* job) except -1 nogil:
-    return run_cross_entropy(job, True)
-
-
-cdef int run_cross_entropy_of_probabilities(Job* job) except -1 nogil:
-    return run_cross_entropy(job, False)
 
 
 cdef Driver driver_named(str kernel) noexcept:
@@ -43,6 +41,18 @@ cdef Driver driver_named(str kernel) noexcept:
         return run_cross_entropy_of_ids
     if kernel == "cross_entropy_of_probabilities":
         return run_cross_entropy_of_probabilities
+    if kernel == "softmax":
+        return run_softmax
+    if kernel == "softmax_backward":
+        return run_softmax_backward
+    if kernel == "multilabel_margin":
+        return run_multilabel_margin
+    if kernel == "listed_classes":
+        return run_listed_classes
+    if kernel == "addcmul":
+        return run_addcmul
+    if kernel == "addcdiv":
+        return run_addcdiv
     return run_elementwise
 
 
@@ -75,6 +85,7 @@ cdef class Launcher:
         self.job.wants, self.job.is_double = plan.wants, plan.is_double
         self.job.groups, self.job.group_size = plan.groups, plan.group_size
         self.job.classes, self.job.scale, self.job.divisor = plan.classes, plan.scale, plan.divisor
+        self.job.least_value = plan.least_value
         self.job.has_ignored_label = plan.ignored_label is not None
         self.job.ignored_label = plan.ignored_label or 0
         self.job.threads, self.job.fault = 1, NO_FAULT

@@ -1,15 +1,16 @@
 """The loss object: four methods, built from one definition."""
 
 import inspect
-from collections.abc import Callable, Collection
-from typing import Any, ClassVar, Generic, Literal, ParamSpec, TypedDict
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, Literal, ParamSpec, TypedDict, TypeVar, get_origin
 
 from cylos._arrays import Array
 from cylos._batching import Batching
-from cylos._evaluate import Request, evaluate, find_denominator
+from cylos._evaluate import COMMON_ARRAYS, Request, evaluate, find_denominator
 from cylos._plan import WANTS_GRAD, WANTS_VALUE
 
 P = ParamSpec("P")
+AnyLoss = TypeVar("AnyLoss", bound="Loss[Any]")
 
 
 class Common(TypedDict, total=False):
@@ -57,6 +58,8 @@ class Loss(Generic[P]):
 
     _define: ClassVar[Callable[..., Request]]
     _keywords: ClassVar[dict[str, frozenset[str]]]  # by method
+    _array_names: ClassVar[tuple[str, ...]]
+    _own_defaults: ClassVar[dict[str, Any]]  # for common keywords
 
     def __init__(self, batching: Batching) -> None:
         self._batching = batching
@@ -85,49 +88,64 @@ class Loss(Generic[P]):
             name = self.__name__ if method == "__call__" else f"{self.__name__}.{method}"
             unknown = min(kwargs.keys() - self._keywords[method])
             raise TypeError(f"{name}() got an unexpected keyword argument {unknown!r}")
+        if self._own_defaults:
+            kwargs = self._own_defaults | kwargs
         return type(self)._define(*args, **kwargs)
 
     def __repr__(self) -> str:
-        return f"cylos.{self.__name__}"
+        text = f"cylos.{self.__name__}"
+        for level in reversed(self._batching.levels):
+            text = f"cylos.vmap({text}, in_axes={dict(level)})"
+        return text
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return self.__name__
+        if not self._batching.levels:
+            return self.__name__
+        import cylos
+
+        outermost, *inner = self._batching.levels
+        loss = type(self)(Batching(tuple(inner))) if inner else getattr(cylos, self.__name__)
+        return cylos.vmap, (loss, dict(outermost))
 
 
 def define_loss(define: Callable[P, Request]) -> Loss[P]:
-    """Make a loss from a function that checks its own options and returns a Request.
+    """Make a loss from a function that checks its own options and returns a Request."""
+    return new_loss(Loss[P], define)
 
-    The loss gets a class of its own, since that is where `help` and `inspect.signature`
-    look for the methods' signatures.
-    """
-    methods = {name: _with_signature(name, define, omitted) for name, omitted in _OMITTED.items()}
+
+def define_unreduced_loss(define: Callable[P, Request]) -> Loss[P]:
+    return new_loss(Loss[P], define, reduction="none")
+
+
+def new_loss(base: type[AnyLoss], define: Callable[..., Request], **defaults: Any) -> AnyLoss:
+    """Give the loss a class of its own, where `help` and `inspect` look for signatures."""
+    own = dict(list(inspect.signature(define).parameters.items())[2:-1])
+    keywords = {name: parameter.default for name, parameter in own.items()} | _DEFAULTS | defaults
+    own_arrays = [name for name, parameter in own.items() if parameter.annotation == Array | None]
+    accepted = {
+        method: {name: default for name, default in keywords.items() if name not in omitted}
+        for method, omitted in _OMITTED.items()
+    }
     namespace = {
         "__doc__": f"{inspect.getdoc(define)}\n{_COMMON_DOC}",
         "__module__": "cylos",
         "_define": define,
-        "_keywords": {
-            name: frozenset(inspect.signature(method).parameters) - {"self"}
-            for name, method in methods.items()
-        },
+        "_keywords": {m: frozenset(["input", "target", *names]) for m, names in accepted.items()},
+        "_array_names": ("input", "target", *own_arrays, *COMMON_ARRAYS),
+        "_own_defaults": defaults,
+        **{method: _with_keywords(method, names) for method, names in accepted.items()},
     }
-    loss: Loss[P] = type(define.__name__, (Loss,), namespace | methods)(Batching())
+    loss: AnyLoss = type(define.__name__, (get_origin(base) or base,), namespace)(Batching())
     return loss
 
 
-def _with_signature(
-    name: str, define: Callable[..., Request], omitted: Collection[str]
-) -> Callable[..., Any]:
-    """Copy a method of Loss, and give the copy the signature that `define` implies."""
+def _with_keywords(name: str, defaults: dict[str, Any]) -> Any:
+    """Copy a method of Loss, and give the copy a signature with these keywords."""
     original = getattr(Loss, name)
     method = type(original)(original.__code__, original.__globals__, name)
-    own = inspect.signature(define).parameters
-    defaults = _DEFAULTS | {key: parameter.default for key, parameter in own.items()}
-    keywords = dict.fromkeys([*list(own)[2:-1], *_DEFAULTS])
     make = inspect.Parameter
     method.__signature__ = inspect.Signature(
         [make(key, make.POSITIONAL_OR_KEYWORD) for key in ("self", "input", "target")]
-        + [make(k, make.KEYWORD_ONLY, default=defaults[k]) for k in keywords if k not in omitted]
+        + [make(key, make.KEYWORD_ONLY, default=default) for key, default in defaults.items()]
     )
-    method.__qualname__ = f"{define.__name__}.{name}"
-    copy: Callable[..., Any] = method
-    return copy
+    return method

@@ -48,6 +48,15 @@ def optional_integer(name: str, value: Any) -> int | None:
     return operator.index(value)
 
 
+def whole_number(name: str, value: object) -> int:
+    if isinstance(value, int | np.integer):
+        return int(value)
+    number = real_number(name, value)
+    if not number.is_integer():
+        raise ValueError(f"{name} is {number}, expected a whole number")
+    return int(number)
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} is {value!r}, expected True or False")

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from cylos._arrays import Array
+from cylos._arrays import Array, address_of
 
 _MAX_OVERLAP_WORK = 10**6
 
@@ -46,12 +46,12 @@ def _overlaps_itself(array: Array) -> bool:
 
 def _is_same(a: Array, b: Array) -> bool:
     return a is b or (
-        (a.shape, a.dtype, _steps(a), a.ctypes.data) == (b.shape, b.dtype, _steps(b), b.ctypes.data)
+        (a.shape, a.dtype, _steps(a), address_of(a)) == (b.shape, b.dtype, _steps(b), address_of(b))
     )
 
 
 def _share_elements(a: Array, b: Array) -> bool:
     try:
-        return np.shares_memory(a, b, _MAX_OVERLAP_WORK)
+        return np.shares_memory(a, b, _MAX_OVERLAP_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True

@@ -9,7 +9,7 @@ contiguous operand has one axis, however awkward the others are.
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 from cylos import _dtypes
@@ -81,6 +81,7 @@ class Plan:
     walks: tuple[Walk, ...]
     scale: float = 1.0
     divisor: float = 1.0
+    least_value: float = -inf
     ignored_label: int | None = None
 
     @property

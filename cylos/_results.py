@@ -13,6 +13,7 @@ class Result(NamedTuple):
     """A new dense array. Its batch axes come first, and are outermost."""
 
     view: View
+    batch: Shape
     dense_shape: Shape
     transposition: Shape | None  # from the dense array's axes to the result's
 
@@ -21,24 +22,32 @@ class Result(NamedTuple):
         return array if self.transposition is None else array.transpose(self.transposition)
 
 
-def new_result(name: str, dtype: Dtype, batch: Shape, shape: Shape, order: Shape) -> Result:
+def new_result(
+    name: str, dtype: Dtype, batch: Shape, shape: Shape = (), order: Shape = ()
+) -> Result:
     """Lay out a result whose example axes lie in memory in `order`, outermost first."""
     whole = batch + shape
     axes = [*range(len(batch)), *(len(batch) + axis for axis in order)]
     strides = dense_strides(whole, axes, dtype.itemsize)
     return Result(
         View(name, dtype, shape, strides[len(batch) :], strides[: len(batch)]),
+        batch,
         tuple(whole[axis] for axis in axes),
         None if axes == sorted(axes) else tuple(map(axes.index, range(len(axes)))),
     )
 
 
-def view_of_out(out: View, result: View, batch: Shape, also: Dtype | None = None) -> View:
-    """Check that `out` can stand in for `result`, and return it as one example sees it."""
-    if out.shape != batch + result.shape:
-        raise ValueError(f"out has shape {out.shape}, expected {batch + result.shape}")
-    allowed = dict.fromkeys([result.dtype] if also is None else [result.dtype, also])
+def result_or_out(
+    result: Result, out: View | None, also: Dtype | None = None
+) -> tuple[View, list[Result]]:
+    """Return where the result goes, and what is left to allocate. `out` may have dtype `also`."""
+    view, batch = result.view, result.batch
+    if out is None:
+        return view, [result]
+    if out.shape != batch + view.shape:
+        raise ValueError(f"out has shape {out.shape}, expected {batch + view.shape}")
+    allowed = dict.fromkeys([view.dtype] if also is None else [view.dtype, also])
     if out.dtype not in allowed:
         raise TypeError(f"out has dtype {out.dtype}, expected {' or '.join(map(str, allowed))}")
     strides = out.strides
-    return View("out", out.dtype, result.shape, strides[len(batch) :], strides[: len(batch)])
+    return View(view.name, out.dtype, view.shape, strides[len(batch) :], strides[: len(batch)]), []

@@ -1,12 +1,11 @@
 """Array layouts without their data. Broadcasting here is arithmetic on strides."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self, TypeVar
 
-from cylos._dtypes import Dtype
+from cylos._dtypes import Dtype, is_real
 
 Shape = tuple[int, ...]
-Layout = tuple[str, Dtype, Shape, Shape]  # name, dtype, shape, strides
 
 T = TypeVar("T")
 
@@ -71,6 +70,12 @@ def dense_strides(shape: Shape, order: Sequence[int], itemsize: int) -> Shape:
         strides[axis] = itemsize
         itemsize *= shape[axis]
     return tuple(strides)
+
+
+def require_real(views: Mapping[str, View]) -> None:
+    for name, view in views.items():
+        if not is_real(view.dtype):
+            raise TypeError(f"{name} has dtype {view.dtype}, expected real numbers")
 
 
 def require_same_shape(target: View, input: View) -> None:

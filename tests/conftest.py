@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import cylos
 from benchmarks.catalogue import LOSSES
-from cylos import _cpu, _evaluate
+from cylos import _cpu, _execute
 
 settings.register_profile(
     "seeded",
@@ -33,9 +33,9 @@ def entry(request):
 def backend(request, monkeypatch):
     """cylos, on each SIMD level that this processor has."""
     monkeypatch.setattr(_cpu, "_kernels", import_module(f"cylos._kernels_{request.param}"))
-    _evaluate._call_for.cache_clear()
+    _execute._steps_for.cache_clear()
     yield cylos
-    _evaluate._call_for.cache_clear()
+    _execute._steps_for.cache_clear()
 
 
 @pytest.fixture

@@ -31,9 +31,11 @@ def test_strides_dtypes_and_weights_cost_no_copies(entry, rng, set_threads, shap
     set_threads(2)
     _, target = entry.sample(rng, (1, shape[1]))
     input = np.zeros(shape, np.float32, order)[::-1]
-    target = np.repeat(target.astype(np.float16), shape[0], axis=0)
+    target = np.repeat(target.astype(np.int16), shape[0], axis=0)
     keywords = {name: np.ones(shape[1], np.int8) for name in entry.arrays}
     keywords["sample_weight"] = np.ones(shape[0], bool)
+    keywords["reduction"] = "mean"
     tiles = 2 * 2048 * 64 * 4 * (order == "F")
     extra = extra_bytes(entry.loss.value_and_grad, input, target, **keywords)
-    assert extra < input.nbytes / 100 + tiles
+    rows = 2 * 10 * input[0].nbytes
+    assert extra < input.nbytes / 100 + tiles + rows

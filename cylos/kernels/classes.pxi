@@ -1,4 +1,4 @@
-# The driver of cross-entropy: which passes run over which tiles.
+# The driver of cross-entropy and softmax: which passes run over which tiles.
 #
 # A row that fits one tile is read once, and its gradient is written while it is still in
 # cache. Split rows take three rounds: measure each segment, merge each row's segments,
@@ -59,7 +59,7 @@ cdef void measure_tile(
     if targets.are_dense:
         load_coefficients(job, task, targets, tile, labels, table, coefficients)
         measure_dense(tile, logits, coefficients, table)
-    else:
+    elif targets.are_ids:
         measure_labels(tile, logits, labels, table)
     exponentiate(tile, logits, table + PEAK, table + EXCESS, ahead)
 
@@ -67,12 +67,12 @@ cdef void measure_tile(
 cdef void write_gradient(
     const Job* job, const Tile* tile, const int64_t* labels, real* table, real* exps
 ) noexcept nogil:
-    cdef bint are_dense = setup_of(job).targets.are_dense
-    if are_dense:
+    cdef const Targets* targets = &setup_of(job).targets
+    if targets.are_dense:
         subtract_dense(tile, exps, coefficients_after(job, exps), table)
-    else:
+    elif targets.are_ids:
         subtract_at_labels(tile, labels, exps, <real>1, table + EXCESS)
-    find_factors(tile, not are_dense, table)
+    find_factors(tile, targets.are_ids and not targets.are_dense, table)
     store_scaled(operand_in(job, GRAD), tile, exps, table + ROW_FACTOR)
 
 
@@ -82,12 +82,11 @@ cdef void run_whole_rows(
     cdef const Tiling* tiling = &setup_of(job).tiling
     cdef real* logits = table + TABLE_SIZE
     cdef Lookahead[2] ahead
-    cdef Tile tile, following
+    cdef Tile tile
     cdef index r = 0
     while r < count:
         tile = tile_at(job, tiling, start + r, start + count, 0)
-        following = tile_at(job, tiling, tile.row + tile.rows, job.groups * job.group_size, 0)
-        ahead[0] = lookahead_at_tile(operand_in(job, INPUT), &following)
+        ahead[0] = lookahead_past(job, tiling, &tile)
         ahead[1] = lookahead_at_tile(operand_in(job, GRAD), &tile)
         measure_tile(job, task, &tile, labels + r, table + r, logits, ahead)
         if job.wants & WANTS_GRAD:
@@ -207,9 +206,7 @@ cdef void differentiate_segment_task(const Job* job, Task* task) noexcept nogil:
         differentiate_segment(job, task, <float*>task.scratch)
 
 
-cdef int run_cross_entropy(Job* job, bint has_ids) except -1 nogil:
-    cdef double smoothing = job.options[0]
-    cdef Targets targets = Targets(has_ids, smoothing != 0 or not has_ids, smoothing)
+cdef int run_over_classes(Job* job, Targets targets) except -1 nogil:
     cdef ClassJob setup = ClassJob(choose_tiling(job), targets, NULL)
     job.shared = &setup
     cdef size_t scratch_size = class_scratch_size(job)
@@ -228,3 +225,15 @@ cdef int run_cross_entropy(Job* job, bint has_ids) except -1 nogil:
     finally:
         PyMem_RawFree(setup.segment_statistics)
     return 0
+
+
+cdef int run_cross_entropy_of_ids(Job* job) except -1 nogil:
+    return run_over_classes(job, Targets(True, job.options[0] != 0, job.options[0]))
+
+
+cdef int run_cross_entropy_of_probabilities(Job* job) except -1 nogil:
+    return run_over_classes(job, Targets(False, True, job.options[0]))
+
+
+cdef int run_softmax(Job* job) except -1 nogil:
+    return run_over_classes(job, Targets(False, False, 0))

@@ -78,7 +78,9 @@ cdef inline void encode(number x, stored* destination) noexcept nogil:
         (<uint16_t*>destination)[0] = to_float16(<float>x)
     elif stored is bfloat16:
         (<uint16_t*>destination)[0] = to_bfloat16(<float>x)
-    elif stored is not boolean:
+    elif stored is boolean:
+        (<uint8_t*>destination)[0] = x != 0
+    else:
         destination[0] = <stored>x
 
 
@@ -139,13 +141,14 @@ cdef inline void fill(number* buffer, index count, number x) noexcept nogil:
 
 
 cdef void read_patch(Dtype dtype, const Patch* patch, number* buffer) noexcept nogil:
+    """Of complex numbers, this and write_patch see the part that patch.data points to."""
     if dtype == FLOAT16:
         read_runs(<const float16*>patch.data, patch, buffer)
     elif dtype == BFLOAT16:
         read_runs(<const bfloat16*>patch.data, patch, buffer)
-    elif dtype == FLOAT32:
+    elif dtype == FLOAT32 or dtype == COMPLEX64:
         read_runs(<const float*>patch.data, patch, buffer)
-    elif dtype == FLOAT64:
+    elif dtype == FLOAT64 or dtype == COMPLEX128:
         read_runs(<const double*>patch.data, patch, buffer)
     elif dtype == LONG_DOUBLE:
         read_runs(<const long_double*>patch.data, patch, buffer)
@@ -174,7 +177,18 @@ cdef void write_patch(Dtype dtype, const Patch* patch, const number* buffer) noe
         write_runs(<float16*>patch.data, patch, buffer)
     elif dtype == BFLOAT16:
         write_runs(<bfloat16*>patch.data, patch, buffer)
-    elif dtype == FLOAT32:
+    elif dtype == FLOAT32 or dtype == COMPLEX64:
         write_runs(<float*>patch.data, patch, buffer)
-    elif dtype == FLOAT64:
+    elif dtype == FLOAT64 or dtype == COMPLEX128:
         write_runs(<double*>patch.data, patch, buffer)
+    elif dtype == BOOL:
+        write_runs(<boolean*>patch.data, patch, buffer)
+    elif number is int64_t:  # whose low bits are the same, signed or not
+        if dtype == INT8 or dtype == UINT8:
+            write_runs(<uint8_t*>patch.data, patch, buffer)
+        elif dtype == INT16 or dtype == UINT16:
+            write_runs(<uint16_t*>patch.data, patch, buffer)
+        elif dtype == INT32 or dtype == UINT32:
+            write_runs(<uint32_t*>patch.data, patch, buffer)
+        else:
+            write_runs(<uint64_t*>patch.data, patch, buffer)

@@ -8,6 +8,7 @@
 #
 # A plain class id has one coefficient that is not 0, and needs no tile of them.
 
+# With neither ids nor dense targets, the "gradient" is the softmax itself.
 ctypedef struct Targets:
     bint are_ids
     bint are_dense  # probabilities, or smoothed ids

@@ -7,7 +7,7 @@ cdef enum:
     LEAD = 4 * LANES
 
 
-cdef inline real* buffer_for(real* scratch, Slot slot) noexcept nogil:
+cdef inline number* buffer_for(number* scratch, Slot slot) noexcept nogil:
     return scratch + <int>slot * BUFFER
 
 
@@ -58,12 +58,15 @@ cdef const real* fetch_screened(
     return buffer
 
 
-cdef inline real* place_for_result(
-    const Job* job, Slot slot, index start, index count, real* buffer
+cdef inline number* place_for_result(
+    const Job* job, Slot slot, index start, index count, number* buffer
 ) noexcept nogil:
-    if operand_in(job, slot).data == operand_in(job, INPUT).data:
-        return buffer  # in place, which the vector loop does not allow
-    return place_for(operand_in(job, slot), start, count, buffer)
+    cdef const Operand* result = operand_in(job, slot)
+    cdef int argument
+    for argument in range(<int>SAMPLE_WEIGHT):
+        if result.data == job.operands[argument].data:
+            return buffer  # in place, which the vector loops do not allow
+    return place_for(result, start, count, buffer)
 
 
 cdef inline Lookahead lookahead_from(

@@ -13,6 +13,8 @@ cpdef enum Formula:
     PROBABILITY_LOG_LOSS
     LOGISTIC
     POS_WEIGHTED_LOGISTIC
+    LOG_D_TRICK
+    UNJOINED_LOGISTIC
 
 
 cdef void apply_formula(int formula, const Block* block, const real* options) noexcept nogil:
@@ -30,6 +32,10 @@ cdef void apply_formula(int formula, const Block* block, const real* options) no
         specialise(logistic[real], block, options)
     elif formula == POS_WEIGHTED_LOGISTIC:
         specialise(pos_weighted_logistic[real], block, options)
+    elif formula == LOG_D_TRICK:
+        specialise(log_d_trick[real], block, options)
+    elif formula == UNJOINED_LOGISTIC:
+        specialise(unjoined_logistic[real], block, options)
 
 
 cdef inline real one(real x, real t, real extra, const real* options, real* grad) noexcept nogil:
@@ -108,3 +114,17 @@ cdef inline real pos_weighted_logistic(
     cdef real positive = times(t, pos_weight)
     cdef real negative = <real>1 - t
     return two_softplus(x, positive, negative, positive + negative, grad)
+
+
+cdef inline real log_d_trick(
+    real x, real t, real extra, const real* options, real* grad
+) noexcept nogil:
+    cdef real sign = t + t - <real>1
+    return two_softplus(x, sign, <real>0, sign, grad)
+
+
+cdef inline real unjoined_logistic(
+    real x, real t, real extra, const real* options, real* grad
+) noexcept nogil:
+    # (1 - t) softplus(x) - t x, where x = softplus(x) - softplus(-x).
+    return two_softplus(x, t, <real>1 - (t + t), <real>1 - t, grad)

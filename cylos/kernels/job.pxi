@@ -32,7 +32,7 @@ cdef enum:
 
 cdef enum Dtype:
     FLOAT16, BFLOAT16, FLOAT32, FLOAT64, LONG_DOUBLE, BOOL
-    INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64
+    INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, COMPLEX64, COMPLEX128
 
 # How to find an operand's elements. Axes are innermost first, and strides in bytes.
 ctypedef struct Walk:
@@ -57,7 +57,7 @@ ctypedef struct Job:
     int wants
     bint is_double
     index groups, group_size, classes
-    double scale, divisor
+    double scale, divisor, least_value
     double options[MAX_OPTIONS]
     bint has_ignored_label
     int64_t ignored_label

@@ -59,6 +59,7 @@ cdef inline double denominator_of(const Job* job, index group) noexcept nogil:
 cdef void write_value(const Job* job, index group, double total) noexcept nogil:
     cdef double denominator = denominator_of(job, group)
     cdef double value = total * job.scale / denominator if denominator != 0 else NAN
+    value = at_least(value, job.least_value)
     scatter(operand_in(job, VALUE), group, 1, &value)
 
 

@@ -161,7 +161,7 @@ cdef inline real* lines_in_place(
 cdef void load_tile(
     const Operand* operand, const Tile* tile, real* buffer, real padding
 ) noexcept nogil:
-    """Read a part of a tile."""
+    """Read a tile along a row, or a part of one across rows."""
     cdef index row = 0, line
     cdef Patch patch
     if not tile.across and tile.classes % LANES:
@@ -179,7 +179,7 @@ cdef void load_tile(
 
 
 cdef void store_tile(const Operand* operand, const Tile* tile, real* buffer) noexcept nogil:
-    """Write a part of a tile."""
+    """Write a tile along a row, or a part of one across rows."""
     cdef index row = 0
     cdef Patch patch
     while row < tile.rows:
@@ -201,6 +201,15 @@ cdef Lookahead lookahead_at_tile(const Operand* operand, const Tile* tile) noexc
     if tile.across and patch.run_stride == itemsize:
         return lookahead_at(patch.data, span)
     return no_lookahead(operand)
+
+
+cdef inline Lookahead lookahead_past(
+    const Job* job, const Tiling* tiling, const Tile* tile
+) noexcept nogil:
+    """The input's next rows."""
+    cdef index rows = job.groups * job.group_size
+    cdef Tile following = tile_at(job, tiling, tile.row + tile.rows, rows, 0)
+    return lookahead_at_tile(operand_in(job, INPUT), &following)
 
 
 cdef inline void to_lanes(const Tile* tile, const real* per_row, real* line) noexcept nogil:

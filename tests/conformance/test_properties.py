@@ -72,7 +72,8 @@ def test_shards_that_share_a_denominator_add_up_to_the_whole(loss, entry, rng):
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
 def test_gradient_has_the_inputs_memory_order(loss, entry, rng, order):
-    input, target = entry.sample(rng, (3, 4, 5))
+    order = [axis for axis in order if axis < entry.max_ndim]
+    input, target = entry.sample(rng, (3, 4, 5)[: len(order)])
     input = input.transpose(order).copy().transpose(np.argsort(order))
     keywords = {"axis": -1} if entry.over_classes else {}
     assert loss.grad(input, target, **keywords).strides == input.strides
@@ -91,9 +92,9 @@ def test_out_receives_unreduced_losses(loss, entry, rng):
 def test_half_gradients_are_the_float32_ones_rounded_once(loss, entry, rng, half):
     input, target = entry.sample(rng, (70, 9))
     input, wide = input.astype(half), np.zeros(input.shape, np.float32)
-    loss.grad(input, target, out=wide)
+    loss.grad(input, target, reduction="mean", out=wide)
     expected(entry.name, input, target).grad.check(wide)
-    np.testing.assert_array_equal(loss.grad(input, target), wide.astype(half))
+    np.testing.assert_array_equal(loss.grad(input, target, reduction="mean"), wide.astype(half))
 
 
 def test_broadcast_input_gets_a_whole_gradient(loss, entry, rng):

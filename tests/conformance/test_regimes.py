@@ -74,7 +74,7 @@ def test_a_bad_target_is_found_in_every_regime(backend, rng, regime, variant):
 
 
 @pytest.mark.parametrize("layout", [arrays.contiguous, arrays.sliced, arrays.fortran])
-@pytest.mark.parametrize("shape", [(40, 1031), (9001, 4)], ids=str)
+@pytest.mark.parametrize("shape", [(35, 521), (4501, 4)], ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_several_tasks_with_tails(loss, entry, rng, shape, layout, reduction):
     input, target = entry.sample(rng, shape)

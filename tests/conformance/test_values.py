@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from benchmarks.catalogue import label_lists
 from tests.support.reference import check_all_methods
 
 INF, NAN = np.inf, np.nan
@@ -32,6 +33,8 @@ def test_either_zero_weight_masks_even_if_the_other_is_infinite(backend):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_nan_input_spoils_its_own_sample_only(loss, entry, rng, dtype):
     input, target = entry.sample(rng, (3, 5))
+    if label_lists in entry.targets:
+        target = label_lists(rng, (3, 5), labels=2)
     input[1] = NAN
     value = loss(input.astype(dtype), target, reduction="none")
     assert np.isnan(value[1]).all()
@@ -47,6 +50,8 @@ def test_special_values_give_the_limit(loss, entry, dtype):
         specials = [-INF, INF, 0, 1.5, NAN]
     input = np.array([[[a, b] for a in specials for b in specials]] * 4, dtype).reshape(-1, 2)
     target = np.repeat([[0, 1], [1, 0], [0.25, 0.75], [NAN, 1]], len(input) // 4, axis=0)
+    if label_lists in entry.targets:
+        target = np.repeat([[0, -1], [1, 1], [0, 1], [-1, 0]], len(input) // 4, axis=0)
     check_all_methods(loss, input, target, reduction="none")
 
 

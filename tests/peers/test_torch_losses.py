@@ -47,3 +47,40 @@ def test_pytorch_rounds_a_lead_of_twenty_to_zero():
     value, grad = torch_results("cross_entropy", logits, labels)
     assert value == grad[0, 0] == 0
     assert cylos.cross_entropy(logits, labels) == pytest.approx(np.exp(-20), rel=1e-6)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("in_axes", [(0, 0), (1, None), (None, 0)], ids=str)
+@pytest.mark.parametrize("entry", SHARED, ids=lambda entry: entry.name)
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch warns of its own batching rules
+def test_same_results_as_torch_vmap(entry, rng, in_axes, reduction):
+    input, target = (
+        batch[0] if axis is None else np.moveaxis(batch, 0, axis)
+        for batch, axis in zip(entry.sample(rng, (3, 4, 5)), in_axes, strict=True)
+    )
+
+    def total_and_value(x, t):
+        value = getattr(functional, entry.name)(x, t, reduction=reduction)
+        return value.sum(), value
+
+    per_example = torch.func.vmap(torch.func.grad(total_and_value, has_aux=True), in_axes)
+    grad, value = per_example(torch.tensor(input), torch.tensor(target))
+    ours = cylos.vmap(entry.loss, in_axes).value_and_grad(input, target, reduction=reduction)
+    for our, their in zip(ours, (value, grad), strict=True):
+        np.testing.assert_allclose(our, their.numpy(), rtol=1e-11)
+
+
+def test_is_target_matches_atens_second_output(rng):
+    input, target = LOSSES["multilabel_margin_loss"].sample(rng, (20, 9))
+    _, mask = torch.ops.aten.multilabel_margin_loss_forward(*map(torch.tensor, (input, target)), 1)
+    np.testing.assert_array_equal(cylos.multilabel_margin_loss.is_target(target), mask.numpy())
+
+
+@pytest.mark.parametrize("name", ["addcmul", "addcdiv"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64", "complex128"])
+def test_same_updates_as_pytorch(rng, name, dtype):
+    tensors = [rng.uniform(1, 2, shape).astype(dtype) for shape in [(4, 70), (70,), (4, 1)]]
+    tensors = [t * (1 + 0.5j) if t.dtype.kind == "c" else t for t in tensors]
+    theirs = getattr(torch, name)(*map(torch.tensor, tensors), value=0.3).numpy()
+    ours = getattr(cylos, name)(*tensors, value=0.3)
+    np.testing.assert_allclose(ours, theirs, rtol=4 * np.finfo(dtype).eps, strict=True)

@@ -12,19 +12,23 @@ REALS = [*FLOATS, np.dtype(np.longdouble)]
 WHOLE = [*REALS, *INTEGERS, np.dtype(bool)]
 
 
-def shapes(min_ndim, most_elements=6000):
-    return st.lists(LENGTHS | st.integers(0, 4), min_size=min_ndim, max_size=4).map(
+def shapes(min_ndim, max_ndim, most_elements):
+    return st.lists(LENGTHS | st.integers(0, 4), min_size=min_ndim, max_size=max_ndim).map(
         lambda lengths: tuple(
             n if np.prod(lengths[: i + 1]) <= most_elements else 2 for i, n in enumerate(lengths)
         )
     )
 
 
+def exact_dtypes(values):
+    return [dtype for dtype in WHOLE if np.array_equal(values.astype(dtype), values)]
+
+
 @st.composite
-def calls(draw, entry, layouts=LAYOUTS):
+def calls(draw, entry, layouts=LAYOUTS, most_elements=6000):
     """Return an input, a target and keywords."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
-    shape, keywords = draw(shapes(int(entry.over_classes))), {}
+    shape, keywords = draw(shapes(int(entry.over_classes), entry.max_ndim, most_elements)), {}
 
     def stored(values, dtypes):
         dtypes = [d for d in dtypes if d.kind != "u" or np.all(values >= 0)]
@@ -50,16 +54,18 @@ def calls(draw, entry, layouts=LAYOUTS):
         axis = keywords["axis"] = draw(st.integers(-len(shape), len(shape) - 1))
         shape = tuple(max(n, 1) if a == axis % len(shape) else n for a, n in enumerate(shape))
         loss_shape = tuple(map(int, np.delete(shape, axis)))
+    elif entry.over_rows and shape:
+        shape, loss_shape = (*shape[:-1], max(shape[-1], 1)), shape[:-1]
 
     if entry.over_classes and draw(st.booleans()):
         ids = rng.integers(0, shape[axis], loss_shape)
         if "ignore_index" not in keywords and draw(st.booleans()):
             ids = np.where(rng.random(loss_shape) < 0.3, -100, ids)
-        target = stored(ids, [d for d in WHOLE if np.array_equal(ids.astype(d), ids)])
+        target = stored(ids, exact_dtypes(ids))
     else:
-        sampler = draw(st.sampled_from(entry.targets))
-        is_whole = sampler is coin_flips and not entry.over_classes
-        target = stored(sampler(rng, shape), WHOLE if is_whole else REALS)
+        values = np.asarray(draw(st.sampled_from(entry.targets))(rng, shape))
+        is_whole = not (values % 1).any() and not entry.over_classes
+        target = stored(values, exact_dtypes(values) if is_whole else REALS)
     spread = draw(st.sampled_from([1, 1, 0.01, 12])) if entry.input is scores else 1
     input = stored(entry.input(rng, shape) * spread, [*FLOATS, *FLOATS[:2], np.dtype(np.int32)])
 

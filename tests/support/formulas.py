@@ -64,14 +64,20 @@ def binary_cross_entropy(p, t, weight=None):
     return elementwise([loss], [(p - t) / np.maximum(p * (1 - p), 1e-12)], weight)
 
 
-def binary_cross_entropy_with_logits(x, t, weight=None, pos_weight=None):
-    positive = t if pos_weight is None else times(t, pos_weight)
+def binary_softplus(x, positive, negative, weight, eps=4):
+    nan_if_nan = 0 * np.minimum(abs(x), 1)
     return elementwise(
-        [times(positive, softplus(-x)), times(1 - t, softplus(x)), 0 * np.minimum(abs(x), 1)],
-        [-positive * sigmoid(-x), (1 - t) * sigmoid(x)],
+        [times(positive, softplus(-x)), times(negative, softplus(x)), nan_if_nan],
+        [-positive * sigmoid(-x), negative * sigmoid(x)],
         weight,
-        eps=4 + (pos_weight is not None),
+        eps,
     )
+
+
+def binary_cross_entropy_with_logits(x, t, weight=None, pos_weight=None):
+    if pos_weight is None:
+        return binary_softplus(x, t, 1 - t, weight)
+    return binary_softplus(x, times(t, pos_weight), 1 - t, weight, eps=5)
 
 
 def softmax_parts(x):
@@ -112,3 +118,46 @@ def cross_entropy(x, target, axis=-1, weight=None, ignore_index=-100, label_smoo
         grad, grad_slack = mass * p - c, size * p_slack + eps * abs(c)
     grad, grad_slack = np.moveaxis(grad, -1, axis), np.moveaxis(grad_slack, -1, axis)
     return Terms(loss, loss_slack, grad, grad_slack, share, mask, axis % x.ndim)
+
+
+def sigmoid_cross_entropy_with_logits(x, t, log_D_trick=False, unjoined_lr_loss=False, weight=None):
+    # x = softplus(x) - softplus(-x) puts each mode in a form that has a limit at infinity.
+    positive, negative = t, 1 - t
+    if unjoined_lr_loss:
+        negative = 1 - 2 * t
+    elif log_D_trick:
+        positive, negative = 2 * t - 1, 0 * t
+    terms = binary_softplus(x, positive, negative, weight)
+    if x.ndim == 0:
+        return terms
+    loss, loss_slack, grad, grad_slack = (part / x.shape[-1] for part in terms[:4])
+    loss_slack, grad_slack = loss_slack + 8 * abs(loss), grad_slack + abs(grad)
+    return Terms(loss.sum(axis=-1), loss_slack.sum(axis=-1), grad, grad_slack, axis=x.ndim - 1)
+
+
+def multilabel_margin_loss(x, target):
+    rows, lists = np.atleast_2d(x), np.atleast_2d(target).astype(int)
+    loss, grad, kinks = np.zeros(len(rows), x.dtype), np.zeros_like(rows), np.zeros_like(rows)
+    size = np.zeros_like(loss)
+    for r, (row, ids) in enumerate(zip(rows, lists, strict=True)):
+        listed = ids[: np.r_[ids, -1].argmin()]
+        others = np.setdiff1d(np.arange(len(row)), listed)
+        difference = row[others] - row[listed, None]
+        hinges = 1 + difference
+        loss[r] = np.maximum(hinges, 0).sum()
+        size[r] = times(hinges > -1e-6, 1 + abs(difference)).sum()
+        near_kink = (abs(hinges) < 1e-7) & (hinges != 0)
+        for into, hits, sign in (grad, hinges > 0, -1), (kinks, near_kink, 1):
+            into[r, others] = hits.sum(axis=0)
+            np.add.at(into[r], listed, sign * hits.sum(axis=1))
+        grad[r] += np.where(np.isnan(loss[r]), np.nan, 0)
+    classes = rows.shape[1]
+    # At a kink, either side's gradient will do.
+    grad_slack = (abs(grad) + 1.01 * kinks / np.finfo(np.float32).eps) / classes
+    return Terms(
+        (loss / classes).reshape(x.shape[:-1]),
+        ((size + 8 * loss) / classes).reshape(x.shape[:-1]),
+        (grad / classes).reshape(x.shape),
+        grad_slack.reshape(x.shape),
+        axis=x.ndim - 1 if x.ndim else None,
+    )

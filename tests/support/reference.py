@@ -1,5 +1,6 @@
 """What a call should return: the common keywords applied to the plain formulas."""
 
+import inspect
 from typing import NamedTuple
 
 import ml_dtypes
@@ -110,6 +111,7 @@ def _own_weights(options):
 
 def check_all_methods(loss, input, target, **keywords):
     """Check the value, the gradient, both together and the denominator against the reference."""
+    keywords.setdefault("reduction", inspect.signature(loss).parameters["reduction"].default)
     want = expected(loss.__name__, input, target, **keywords)
     plain = {k: v for k, v in keywords.items() if k != "grad_output"}
     fused_value, fused_grad = loss.value_and_grad(input, target, **keywords)

@@ -1,0 +1,116 @@
+"""addcmul and addcdiv, the fused updates that optimisers are made of."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cylos import _dtypes
+from cylos._arrays import Array, as_array
+from cylos._dtypes import Dtype
+from cylos._execute import Prepared, execute
+from cylos._plan import WANTS_VALUE, Plan, Slot, Space, plan_walks
+from cylos._results import new_result, result_or_out
+from cylos._views import View, memory_order
+
+_TENSORS = {"input": Slot.INPUT, "tensor1": Slot.TARGET, "tensor2": Slot.EXTRA}
+_PYTHON_SCALARS = (bool, int, float, complex)
+
+
+def addcmul(
+    input: Array, tensor1: Array, tensor2: Array, *, value: complex = 1, out: Array | None = None
+) -> Array:
+    """Return input + (value * tensor1) * tensor2, in one pass.
+
+    The arrays broadcast and promote as in NumPy, and may be floating-point, complex or
+    integer. Integers wrap. `value` never promotes. `out` may be any one of the arrays.
+
+    >>> cylos.addcmul([1, 2], [3, 4], 10, value=2)
+    array([61, 82])
+    """
+    return _combine("addcmul", (input, tensor1, tensor2), value, out)
+
+
+def addcdiv(
+    input: Array, tensor1: Array, tensor2: Array, *, value: complex = 1, out: Array | None = None
+) -> Array:
+    """Return input + (value * tensor1) / tensor2, in one pass.
+
+    The arrays broadcast and promote as in NumPy, and at least one must be floating-point
+    or complex. `value` never promotes. `out` may be any one of the arrays.
+
+    >>> cylos.addcdiv([1.0, 2.0], [3, 4], 8, value=2)
+    array([1.75, 3.  ])
+    """
+    return _combine("addcdiv", (input, tensor1, tensor2), value, out)
+
+
+def _combine(kernel: str, tensors: tuple[Any, ...], value: Any, out: Array | None) -> Array:
+    # Python scalars stay as they are until promotion is over, since they take the arrays' type.
+    arrays = {
+        name: tensor if type(tensor) in _PYTHON_SCALARS else as_array(name, tensor)
+        for name, tensor in zip(_TENSORS, tensors, strict=True)
+    }
+    dtype = _promote(kernel, arrays)
+    for name, array in arrays.items():
+        if type(array) in _PYTHON_SCALARS:
+            arrays[name] = _scalar_array(name, array, dtype)
+    arrays["coefficient"] = _coefficient(value, dtype)
+    execute(_prepare, (kernel, dtype), arrays, out=out, may_overwrite=_TENSORS)
+    return arrays["result"]
+
+
+def _promote(kernel: str, arrays: Mapping[str, Any]) -> Dtype:
+    for name, array in arrays.items():
+        if type(array) not in _PYTHON_SCALARS and not _dtypes.is_number(array.dtype):
+            raise TypeError(f"{name} has dtype {array.dtype}, expected numbers")
+    dtype: Dtype = np.result_type(*(getattr(a, "dtype", a) for a in arrays.values()))
+    if dtype.kind == "b" or (kernel == "addcdiv" and _dtypes.is_integer(dtype)):
+        raise TypeError(f"{kernel}'s arrays promote to {dtype}, expected one of them to be a float")
+    if not _dtypes.is_integer(dtype):
+        _dtypes.float_dtype("the result", dtype)
+    return dtype.newbyteorder("=")
+
+
+def _scalar_array(name: str, scalar: complex, dtype: Dtype) -> Array:
+    try:
+        return np.asarray(scalar, dtype)
+    except OverflowError as error:
+        raise ValueError(f"{name} is {scalar}, expected a value that {dtype} holds") from error
+
+
+def _coefficient(value: Any, dtype: Dtype) -> Array:
+    if type(value) not in _PYTHON_SCALARS:
+        array = np.asarray(value)
+        if array.ndim != 0 or not _dtypes.is_number(array.dtype):
+            raise TypeError(f"value is {value!r}, expected a number")
+        value = array.item()
+    if dtype.kind == "c":
+        return np.asarray(value, np.complex128)
+    if isinstance(value, complex):
+        raise TypeError(f"value is {value}, expected a real number for arrays of {dtype}")
+    if not _dtypes.is_integer(dtype):
+        return np.asarray(value, np.float64)
+    if value % 1 != 0:
+        raise ValueError(f"value is {value}, expected a whole number for arrays of {dtype}")
+    return np.asarray(int(value) % 2**64, np.uint64)
+
+
+def _prepare(views: Mapping[str, View], out: View | None, kernel: str, dtype: Dtype) -> Prepared:
+    try:
+        shape = np.broadcast_shapes(*(view.shape for view in views.values()))
+    except ValueError:
+        found = ", ".join(f"{views[name].shape} for {name}" for name in _TENSORS)
+        raise ValueError(f"shapes are {found}, expected them to broadcast together") from None
+    operands = {
+        slot: views[name].broadcast_to(shape, "the result's shape")
+        for name, slot in (_TENSORS | {"coefficient": Slot.WEIGHT}).items()
+    }
+    order = memory_order(max(operands.values(), key=lambda view: np.count_nonzero(view.strides)))
+    operands[Slot.VALUE], results = result_or_out(
+        new_result("result", dtype, (), shape, order), out
+    )
+    space = Space(shape, order)
+    is_double = dtype in (np.float64, np.complex128)
+    plan = Plan(kernel, WANTS_VALUE, is_double, space, plan_walks(space, operands))
+    return Prepared(plan, tuple(results), "result")

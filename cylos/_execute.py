@@ -1,0 +1,90 @@
+"""Running any operator: arrays, to prepared plans, to the backend, to results."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from cylos import _cpu
+from cylos._arrays import Array, readable
+from cylos._batching import Batching
+from cylos._out import check_out
+from cylos._plan import Plan
+from cylos._results import Result
+from cylos._views import View, without
+
+
+class Prepared(NamedTuple):
+    """All that a call needs and that follows from its layouts alone."""
+
+    main: Plan
+    results: tuple[Result, ...]  # the arrays to allocate
+    out_name: str  # the result that `out` would stand in for
+    shares: Plan | None = None  # finds the denominator, if that depends on the data
+    screen: Plan | None = None  # only checks the arguments, if there is anything to check
+    expected: Mapping[str, str] = {}  # what each checked argument should hold
+    batching: Batching = Batching()
+
+
+# Takes the arguments' views by name, the view of `out` or None, and the operator's settings.
+Preparer = Callable[..., Prepared]
+
+
+def execute(
+    prepare: Preparer,
+    settings: tuple[Any, ...],
+    arrays: dict[str, Array],
+    options: tuple[float, ...] = (),
+    out: Array | None = None,
+    may_overwrite: Collection[str] = (),
+    check: bool = True,
+) -> None:
+    """Run an operator, and add its results to `arrays`."""
+    in_place = False
+    if out is not None:
+        in_place = check_out(out, arrays, may_overwrite)
+        arrays["out"] = out
+    layouts = []
+    for name, array in arrays.items():
+        array = arrays[name] = readable(array)
+        layouts.append((name, array.dtype, array.shape, array.strides))
+    prepared, steps, checking_steps = _steps_for(prepare, settings, *layouts)
+
+    if out is not None:
+        arrays[prepared.out_name] = arrays["out"]
+    for result in prepared.results:
+        arrays[result.view.name] = result.allocate()
+    for plan, launch in checking_steps if in_place and check else steps:
+        fault = launch(arrays, options)
+        if fault is not None and check:
+            raise _error(prepared, plan, arrays, *fault)
+    if out is not None and arrays["out"] is not out:  # it was unaligned or byte-swapped
+        out[...], arrays[prepared.out_name] = arrays["out"], out
+
+
+_Steps = list[tuple[Plan, _cpu.Launcher]]
+
+
+@lru_cache(maxsize=512)
+def _steps_for(
+    prepare: Preparer, settings: tuple[Any, ...], *layouts: Any
+) -> tuple[Prepared, _Steps, _Steps]:
+    """Prepare a call. The second list of steps checks everything before it writes anything."""
+    views = {layout[0]: View(*layout) for layout in layouts}
+    prepared = prepare(views, views.pop("out", None), *settings)
+    screen, shares, main = (
+        [(plan, _cpu.launcher(plan))] if plan else []
+        for plan in (prepared.screen, prepared.shares, prepared.main)
+    )
+    return prepared, shares + main, screen + shares + main
+
+
+def _error(
+    prepared: Prepared, plan: Plan, arrays: dict[str, Array], position: int, slot: int
+) -> ValueError:
+    name = next(walk.name for walk in plan.walks if walk.slot == slot)
+    index = plan.space.coordinates(position)
+    whole = prepared.batching.index_into(name, index)
+    if len(whole) > arrays[name].ndim:  # class ids lack the class axis
+        whole = prepared.batching.index_into(name, without(index, plan.space.class_axis))
+    where = f"{name}[{', '.join(map(str, whole))}]" if whole else name
+    return ValueError(f"{where} is {arrays[name][whole]!s}, expected {prepared.expected[name]}")

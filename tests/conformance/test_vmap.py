@@ -1,0 +1,118 @@
+"""vmap equals a loop over the batch."""
+
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cylos
+from tests.support import arrays
+from tests.support.calls import calls
+from tests.support.reference import expected
+
+
+@given(data=st.data())
+def test_any_arguments_batched_on_any_axes(backend, entry, data):
+    input, target, keywords = data.draw(calls(entry, [arrays.contiguous], most_elements=700))
+    example = {"input": input, "target": target} | keywords
+    names = [name for name, value in example.items() if isinstance(value, np.ndarray)]
+    batch = tuple(data.draw(st.lists(st.integers(0, 3), min_size=1, max_size=2)))
+
+    # Build from the innermost vmap outwards. Examples differ by a rotation of their rows.
+    loss, whole, levels = getattr(backend, entry.name), dict(example), []
+    for size in reversed(batch):
+        batched = data.draw(st.lists(st.sampled_from(names), min_size=1, unique=True))
+        axes = {n: data.draw(st.integers(-whole[n].ndim - 1, whole[n].ndim)) for n in batched}
+        for name, axis in axes.items():
+            stack = [np.roll(whole[name], k) for k in range(size or 1)]
+            whole[name] = np.stack(stack, axis).take(range(size), axis)
+        loss, levels = backend.vmap(loss, axes), [axes, *levels]
+
+    value, grad = loss.value_and_grad(**whole)
+    whole_without = {k: v for k, v in whole.items() if k not in ("grad_output", "denominator")}
+    assert grad.shape == batch + input.shape
+    assert value.shape[: len(batch)] == batch
+    for index in np.ndindex(batch):
+        one = dict(whole)
+        for axes, position in zip(levels, index, strict=True):
+            one |= {name: one[name].take(position, axis) for name, axis in axes.items()}
+        want = expected(entry.name, **one)
+        want.value.check(value[index], "value")
+        want.grad.check(grad[index], "grad")
+        if all(axes.keys() & whole_without.keys() for axes in levels):
+            want.denominator.check(loss.denominator(**whole_without)[index], "denominator")
+
+
+@pytest.mark.parametrize("shape", [(3, 90, 201), (1500, 3, 5)], ids=str)
+def test_examples_larger_and_smaller_than_a_task(backend, entry, rng, shape):
+    input, target = entry.sample(rng, shape)
+    keywords = {"reduction": "mean", "grad_output": rng.random(shape[0])}
+    loss = backend.vmap(getattr(backend, entry.name), {"input": 0, "target": 0, "grad_output": 0})
+    value, grad = loss.value_and_grad(input, target, **keywords)
+    for b in {0, 1, shape[0] // 2, shape[0] - 1}:
+        want = expected(entry.name, input[b], target[b], grad_output=keywords["grad_output"][b])
+        want.value.check(value[b])
+        want.grad.check(grad[b])
+
+
+def test_each_example_has_its_own_denominator(backend):
+    labels = np.array([[0, 1], [0, -100], [-100, -100]])
+    loss = backend.vmap(backend.cross_entropy, (None, 0))
+    value, grad = loss.value_and_grad(np.zeros((2, 2)), labels)
+    assert loss.denominator(np.zeros((2, 2)), labels).tolist() == [2, 1, 0]
+    np.testing.assert_allclose(value, [np.log(2), np.log(2), np.nan])
+    assert grad[:, 0, 1].tolist() == [0.25, 0.5, 0]
+
+
+def test_out_has_the_batch_first_and_may_be_the_input(backend):
+    input = np.arange(4.0).reshape(2, 2)
+    with pytest.raises(ValueError, match="out shares memory with input"):
+        backend.vmap(backend.mse_loss, 1).grad(input, 0 * input, out=input)
+    assert backend.vmap(backend.mse_loss).grad(input, 0 * input - 1, out=input) is input
+    assert input.tolist() == [[1, 2], [3, 4]]
+
+
+def test_an_error_gives_the_index_in_the_whole_argument(backend):
+    labels = np.zeros((4, 2, 3), int)
+    labels[3, 1, 2] = 9
+    loss = backend.vmap(backend.vmap(backend.cross_entropy, (None, -1)), (0, 1))
+    with pytest.raises(ValueError, match=r"target\[3, 1, 2\] is 9"):
+        loss(np.zeros((2, 4, 5)), labels)
+
+
+def test_is_target_is_batched_too(backend):
+    lists = np.array([[[1, -1], [0, 1]], [[-1, 0], [0, 0]]])
+    masks = backend.vmap(backend.multilabel_margin_loss, 1).is_target(lists)
+    assert masks.astype(int).tolist() == [[[0, 1], [0, 0]], [[1, 1], [1, 0]]]
+
+
+def test_pickles_name_only_public_things(entry):
+    loss = cylos.vmap(cylos.vmap(entry.loss, (0, None)), {"sample_weight": -1})
+    stored = pickle.dumps(loss)
+    assert b"cylos._" not in stored
+    assert repr(pickle.loads(stored)) == repr(loss)
+    assert repr(loss).endswith("in_axes={'input': 0}), in_axes={'sample_weight': -1})")
+
+
+@pytest.mark.parametrize(
+    ("in_axes", "error", "message"),
+    [
+        (None, ValueError, "batches no argument"),
+        ({"weight": 0}, ValueError, "batches none of this call's arguments"),
+        ({"delta": 0}, ValueError, "in_axes names 'delta'"),
+        ((0, 0, 0), ValueError, "expected a pair"),
+        ((0, 1), ValueError, "batch sizes are 2 for input, 3 for target"),
+        (2, ValueError, "in_axes is 2 for input"),
+        (0.5, TypeError, "in_axes for input is 0.5"),
+    ],
+)
+def test_bad_in_axes(in_axes, error, message):
+    with pytest.raises(error, match=message):
+        cylos.vmap(cylos.huber_loss, in_axes)(np.ones((2, 3)), np.ones((2, 3)))
+
+
+def test_only_losses_can_be_mapped():
+    with pytest.raises(TypeError, match="expected one of cylos's losses"):
+        cylos.vmap(cylos.addcmul)
