@@ -50,6 +50,8 @@ def _torch_function(case: Case) -> Callable[..., Any]:
 
 
 def torch_eager(case: Case, *arrays: np.ndarray) -> Call | None:
+    if (case.labels or 0) * arrays[0].size > 10**8:  # it would take seconds for each call
+        return None
     return eager_on(case, *map(to_torch, arrays))
 
 

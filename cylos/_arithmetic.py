@@ -1,6 +1,7 @@
 """addcmul and addcdiv, the fused updates that optimisers are made of."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -46,29 +47,37 @@ def addcdiv(
 
 
 def _combine(kernel: str, tensors: tuple[Any, ...], value: Any, out: Array | None) -> Array:
-    # Python scalars stay as they are until promotion is over, since they take the arrays' type.
-    arrays = {
-        name: tensor if type(tensor) in _PYTHON_SCALARS else as_array(name, tensor)
-        for name, tensor in zip(_TENSORS, tensors, strict=True)
-    }
-    dtype = _promote(kernel, arrays)
-    for name, array in arrays.items():
-        if type(array) in _PYTHON_SCALARS:
-            arrays[name] = _scalar_array(name, array, dtype)
+    input, tensor1, tensor2 = tensors
+    arrays = {"input": input, "tensor1": tensor1, "tensor2": tensor2}
+    if type(input) is type(tensor1) is type(tensor2) is np.ndarray:
+        dtype = _promote(kernel, input.dtype, tensor1.dtype, tensor2.dtype)
+    else:
+        dtype = _convert(kernel, arrays)
     arrays["coefficient"] = _coefficient(value, dtype)
     execute(_prepare, (kernel, dtype), arrays, out=out, may_overwrite=_TENSORS)
     return arrays["result"]
 
 
-def _promote(kernel: str, arrays: Mapping[str, Any]) -> Dtype:
-    for name, array in arrays.items():
-        if type(array) not in _PYTHON_SCALARS and not _dtypes.is_number(array.dtype):
-            raise TypeError(f"{name} has dtype {array.dtype}, expected numbers")
-    dtype: Dtype = np.result_type(*(getattr(a, "dtype", a) for a in arrays.values()))
+def _convert(kernel: str, arguments: dict[str, Any]) -> Dtype:
+    """Make arrays of the arguments. A Python scalar takes the dtype that the others lead to."""
+    scalars = {name: value for name, value in arguments.items() if type(value) in _PYTHON_SCALARS}
+    arguments |= {name: as_array(name, v) for name, v in arguments.items() if name not in scalars}
+    dtype = _promote(
+        kernel, *(getattr(value, "dtype", type(value)) for value in arguments.values())
+    )
+    arguments |= {name: _scalar_array(name, value, dtype) for name, value in scalars.items()}
+    return dtype
+
+
+@lru_cache(maxsize=256, typed=True)
+def _promote(kernel: str, *kinds: Dtype | type) -> Dtype:
+    for name, kind in zip(_TENSORS, kinds, strict=True):
+        if not isinstance(kind, type) and not _dtypes.is_number(kind):
+            raise TypeError(f"{name} has dtype {kind}, expected numbers")
+    dtype: Dtype = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
     if dtype.kind == "b" or (kernel == "addcdiv" and _dtypes.is_integer(dtype)):
         raise TypeError(f"{kernel}'s arrays promote to {dtype}, expected one of them to be a float")
-    if not _dtypes.is_integer(dtype):
-        _dtypes.float_dtype("the result", dtype)
+    _dtypes.float_dtype("the result", dtype)  # refuses long double
     return dtype.newbyteorder("=")
 
 
@@ -80,6 +89,8 @@ def _scalar_array(name: str, scalar: complex, dtype: Dtype) -> Array:
 
 
 def _coefficient(value: Any, dtype: Dtype) -> Array:
+    if type(value) is float and dtype.kind == "f":
+        return np.asarray(value)
     if type(value) not in _PYTHON_SCALARS:
         array = np.asarray(value)
         if array.ndim != 0 or not _dtypes.is_number(array.dtype):

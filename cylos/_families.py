@@ -115,6 +115,8 @@ class ListedClasses:
         require_same_shape(target, input)
         axis = _last_axis(input)
         classes = 1 if axis is None else input.shape[axis]
+        if classes >= 2**31:
+            raise ValueError(f"{input.name} has {classes} classes, expected fewer than 2**31")
         expected = {"target": f"a whole class id in [0, {classes}), or -1 to end the list"}
         operands = {Slot.INPUT: input, Slot.TARGET: target}
         return Arrangement(self.kernel, operands, {}, expected, axis, divisor=classes)

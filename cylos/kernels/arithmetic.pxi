@@ -34,6 +34,17 @@ cdef inline void combine(
                 out[i] = x[i] + (value * a[i]) * b[i]
 
 
+cdef inline bint needs_buffers(
+    const Job* job, index start, index count, number* buffer
+) noexcept nogil:
+    return (
+        place_for(operand_in(job, INPUT), start, count, buffer) == buffer
+        or place_for(operand_in(job, TARGET), start, count, buffer) == buffer
+        or place_for(operand_in(job, EXTRA), start, count, buffer) == buffer
+        or place_for_result(job, VALUE, start, count, buffer) == buffer
+    )
+
+
 cdef void combine_reals(const Job* job, Task* task, number* scratch) noexcept nogil:
     cdef number* buffer = buffer_for(scratch, VALUE)
     cdef number* results
@@ -44,7 +55,9 @@ cdef void combine_reals(const Job* job, Task* task, number* scratch) noexcept no
     cdef index start = task.start, count
     gather(operand_in(job, WEIGHT), 0, 1, &value)
     while start < task.stop:
-        count = next_block_size(job, start, task.stop)
+        count = task.stop - start
+        if needs_buffers(job, start, count, buffer):
+            count = next_block_size(job, start, task.stop)
         x = fetch(operand_in(job, INPUT), start, count, buffer_for(scratch, INPUT))
         a = fetch(operand_in(job, TARGET), start, count, buffer_for(scratch, TARGET))
         b = fetch(operand_in(job, EXTRA), start, count, buffer_for(scratch, EXTRA))

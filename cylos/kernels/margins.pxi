@@ -5,6 +5,9 @@
 
 from libc.math cimport INFINITY, NAN
 
+cdef extern from "platform.h" nogil:
+    void gather_line(const void* table, const int* indices, void* line, size_t itemsize)
+
 cdef enum:
     FEW_LABELS = 64  # up to here, comparing every pair beats sorting
     RUN_LABELS = 8  # hinges added plainly, before their sum joins the class's total
@@ -75,19 +78,19 @@ cdef double hinges_directly(
 
 
 cdef inline void count_below(
-    const real* ranked, index count, const real* x, real margin, index* found
+    const real* ranked, int count, const real* x, real margin, int* found
 ) noexcept nogil:
     """For each lane, how many of `ranked` lie below x + margin: LANES binary searches in step."""
-    cdef index half, i
+    cdef real[LANES] probes
+    cdef int half, i
     for i in range(LANES):
         found[i] = 0
-    while count > 1:
-        half = count // 2
+    while count > 0:
+        half = max(count // 2, 1)
+        gather_line(ranked + half - 1, found, &probes[0], sizeof(real))
         for i in range(LANES):
-            found[i] += half * <index>((x[i] - ranked[found[i] + half - 1]) + margin > 0)
+            found[i] += half if (x[i] - probes[i]) + margin > 0 else 0
         count -= half
-    for i in range(LANES):
-        found[i] += (x[i] - ranked[found[i]]) + margin > 0
 
 
 cdef inline size_t sorting_size(index classes, size_t itemsize) noexcept nogil:
@@ -105,13 +108,14 @@ cdef double hinges_by_sorting(
     """
     cdef index labels = listed.count, room = whole_lines(labels + 1), line, j, i, n
     cdef index* reaching = <index*>scratch  # how many classes have n active hinges, or more
-    cdef real* ranked = <real*>(reaching + room)
+    cdef real* ranked = <real*>(reaching + room) + 1
     cdef real* depth = ranked + room
-    cdef index[LANES] found
-    cdef real[LANES] others, active, sums
+    cdef int[LANES] found
+    cdef real[LANES] others, active, sums, nearest, depths
     cdef real[BLOCK] block
-    cdef real smallest, lowest, highest
+    cdef real lowest, highest
     cdef Sum total = Sum(0, 0), below = Sum(0, 0)
+    (ranked - 1)[0] = (depth - 1)[0] = 0  # for a class with no active hinge
     for j in range(labels):
         ranked[j] = scores[listed.ids[j]]
     sort(ranked, depth, labels)
@@ -123,12 +127,11 @@ cdef double hinges_by_sorting(
     for line in range(ceil_div(classes, LANES)):
         hide_listed(scores + line * LANES, counts + line * LANES, &others[0])
         count_below(ranked, labels, &others[0], <real>1, found)
+        gather_line(ranked - 1, found, &nearest[0], sizeof(real))
+        gather_line(depth - 1, found, &depths[0], sizeof(real))
         for i in range(LANES):
-            n = max(found[i] - 1, 0)
             active[i] = <real>found[i]
-            smallest = hinge_argument(others[i], ranked[n])
-            sums[i] = times(active[i], smallest) + depth[n]
-        for i in range(LANES):
+            sums[i] = times(active[i], hinge_argument(others[i], nearest[i])) + depths[i]
             # If any hinge is NaN, then so is one with a label at either end.
             lowest, highest = others[i] - ranked[0], others[i] - ranked[labels - 1]
             sums[i] = sums[i] if (lowest == lowest) & (highest == highest) else <real>NAN

@@ -59,6 +59,19 @@ static inline ptrdiff_t narrow_to_halves(const float *from, uint16_t *to, ptrdif
     return i;
 }
 
+/* line[i] = table[indices[i]] for 64 floats or doubles. Compilers avoid the gather instruction. */
+static inline void gather_line(const void *table, const int *indices, void *line, size_t itemsize) {
+    int i = 0;
+#if defined(__AVX512F__)
+    for (; itemsize == sizeof(float) && i < 64; i += 16)
+        _mm512_storeu_ps((float *)line + i,
+                         _mm512_i32gather_ps(_mm512_loadu_si512(indices + i), table, 4));
+#endif
+    for (; i < 64; i++)
+        if (itemsize == sizeof(float)) ((float *)line)[i] = ((const float *)table)[indices[i]];
+        else ((double *)line)[i] = ((const double *)table)[indices[i]];
+}
+
 #if defined(__AVX2__)
 /* Transpose the two 4 x 4 blocks that lie side by side in four vectors. */
 static inline void transpose_quads(__m256 v[4]) {
