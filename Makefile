@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := setup.py $(wildcard cylos/*.pyx cylos/kernels/*)
 
-.PHONY: build demo test test-peers lint compare bench clean
+.PHONY: build demo test test-peers test-cuda lint compare bench clean
 .PRECIOUS: .venv/.group-%
 
 $(BIN)/python:
@@ -25,10 +25,14 @@ demo: build .venv/.group-demo
 	$(BIN)/python examples/digits.py
 
 test: build .venv/.group-test
-	$(BIN)/python -m pytest --ignore tests/peers $(ARGS)
+	$(BIN)/python -m pytest -n auto --ignore tests/peers --ignore tests/gpu $(ARGS)
 
 test-peers: build .venv/.group-peers
 	$(BIN)/python -m pytest tests/peers $(ARGS)
+
+# The GPU path, checked without a GPU. Needs g++.
+test-cuda: build .venv/.group-nvrtc
+	$(BIN)/python -m pytest -n auto --backend cuda-on-host tests/conformance tests/gpu $(ARGS)
 
 lint: .venv/.group-lint
 	$(BIN)/ruff check .

@@ -82,10 +82,14 @@ def compiled_on(case: Case, *tensors: Any) -> Call:
 
     function = _torch_function(case)
 
+    def total_and_value(input: Any, target: Any) -> tuple[Any, Any]:
+        value = function(input, target)
+        return value.sum() if value.ndim else value, value
+
     def both(input: Any, target: Any) -> tuple[Any, Any]:
         # One graph for both passes lets the compiler fuse them.
-        value, pullback = torch.func.vjp(lambda x: function(x, target), input)
-        return value, pullback(torch.ones_like(value))[0]
+        grad, value = torch.func.grad(total_and_value, has_aux=True)(input, target)
+        return value, grad
 
     torch.compiler.reset()
     compiled = torch.compile(both if case.function in LOSSES else function, dynamic=False)

@@ -6,6 +6,7 @@ import numpy as np
 
 import cylos
 from cylos import _cpu, _runtime
+from cylos._arrays import cupy_module
 
 
 def _openmp() -> str:
@@ -16,6 +17,19 @@ def _openmp() -> str:
     return f"{os.fsdecode(library)} (version {version})"
 
 
+def _gpu() -> str:
+    try:
+        cupy = cupy_module()
+    except ImportError:
+        return "none (CuPy is not installed)"
+    runtime = cupy.cuda.runtime
+    try:
+        devices = [runtime.getDeviceProperties(i) for i in range(runtime.getDeviceCount())]
+    except runtime.CUDARuntimeError as error:
+        return f"none ({error})"
+    return f"{', '.join(device['name'].decode() for device in devices)} (CuPy {cupy.__version__})"
+
+
 def main() -> None:
     facts = {
         "cylos": cylos.__version__,
@@ -23,7 +37,7 @@ def main() -> None:
         "SIMD": f"{_cpu.SIMD_LEVEL} (available: {', '.join(_cpu.SIMD_LEVELS)})",
         "OpenMP": _openmp(),
         "threads": cylos.get_num_threads(),
-        "GPU": "none (this version runs on the CPU only)",
+        "GPU": _gpu(),
     }
     for name, fact in facts.items():
         print(f"{name + ':':9}{fact}")

@@ -62,9 +62,8 @@ def _convert(kernel: str, arguments: dict[str, Any]) -> Dtype:
     """Make arrays of the arguments. A Python scalar takes the dtype that the others lead to."""
     scalars = {name: value for name, value in arguments.items() if type(value) in _PYTHON_SCALARS}
     arguments |= {name: as_array(name, v) for name, v in arguments.items() if name not in scalars}
-    dtype = _promote(
-        kernel, *(getattr(value, "dtype", type(value)) for value in arguments.values())
-    )
+    kinds: list[Any] = [getattr(value, "dtype", type(value)) for value in arguments.values()]
+    dtype = _promote(kernel, *kinds)
     arguments |= {name: _scalar_array(name, value, dtype) for name, value in scalars.items()}
     return dtype
 

@@ -1,6 +1,7 @@
 """Turning arguments into arrays that the kernels can read, without copying where possible."""
 
 import sys
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,33 +10,47 @@ import numpy as np
 Array: TypeAlias = Any
 
 _DLPACK_HOST_DEVICES = (1, 3)  # ordinary and pinned memory
+_DLPACK_CUDA_DEVICES = (2, 13)  # ordinary and managed memory
 
 
-def as_array(name: str, value: object) -> Array:
+def as_array(name: str, value: Any) -> Array:
     """Return `value` as an array that shares its memory, if it has any."""
     if type(value) is np.ndarray:
         return value
     if isinstance(value, float | int):
         return np.asarray(value)
+    if is_on_gpu(value):
+        return value
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         return _from_torch(name, value, torch)
     _refuse_unsupported(name, value)
+    if hasattr(type(value), "__dlpack_device__") and not isinstance(value, np.ndarray):
+        device_type, _ = value.__dlpack_device__()
+        if device_type in _DLPACK_CUDA_DEVICES:
+            return _from_cuda(value)
+        if device_type not in _DLPACK_HOST_DEVICES:
+            raise TypeError(f"{name} is on another device, expected the host or a CUDA GPU")
     try:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} cannot be read as an array: {error}") from error
 
 
-def readable(array: Array) -> Array:
-    """Return the array itself, or a copy if it is unaligned or byte-swapped."""
-    if not array.dtype.isnative:
-        return array.astype(array.dtype.newbyteorder("="))
-    return array if array.flags.aligned else array.copy(order="K")
+def is_on_gpu(value: object) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(value, cupy.ndarray)
+
+
+def cupy_module() -> Any:
+    try:
+        return import_module("cupy")
+    except ImportError as error:
+        raise ImportError("GPU arrays need CuPy: install cylos[cuda12] or cylos[cuda13]") from error
 
 
 def address_of(array: Array) -> int:
-    return int(array.ctypes.data)
+    return int(array.data.ptr if is_on_gpu(array) else array.ctypes.data)
 
 
 def _refuse_unsupported(name: str, value: Any) -> None:
@@ -49,10 +64,20 @@ def _refuse_unsupported(name: str, value: Any) -> None:
         )
     if hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:
         raise TypeError(f"{name} is a Dask collection, expected an array in memory: .compute() it")
-    if hasattr(type(value), "__dlpack_device__") and not isinstance(value, np.ndarray):
-        device_type, _ = value.__dlpack_device__()
-        if device_type not in _DLPACK_HOST_DEVICES:
-            raise TypeError(f"{name} is on another device, expected an array in host memory")
+
+
+def _from_cuda(value: Any) -> Array:
+    cupy = cupy_module()
+    # The exchange makes CuPy's current stream wait for the one that produced the values.
+    with cupy.cuda.Device(value.__dlpack_device__()[1]):
+        return cupy.from_dlpack(value)
+
+
+def _bfloat16() -> Any:
+    try:
+        return import_module("ml_dtypes").bfloat16
+    except ImportError as error:
+        raise ImportError("bfloat16 arrays need the ml_dtypes package") from error
 
 
 def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
@@ -60,13 +85,11 @@ def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
         raise TypeError(
             f"{name} requires grad, which cylos would not propagate: pass {name}.detach()"
         )
-    if not tensor.is_cpu:
-        raise TypeError(f"{name} is on another device, expected an array in host memory")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise TypeError(f"{name} is on another device, expected the host or a CUDA GPU")
     tensor = tensor.resolve_conj().resolve_neg()
-    if tensor.dtype != torch.bfloat16:
-        return tensor.numpy()
-    try:
-        import ml_dtypes
-    except ImportError as error:
-        raise TypeError(f"{name} is bfloat16, which needs the ml_dtypes package") from error
-    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    if tensor.is_cuda:
+        return _from_cuda(tensor)
+    if tensor.dtype == torch.bfloat16:  # which NumPy cannot take directly
+        return tensor.view(torch.int16).numpy().view(_bfloat16())
+    return tensor.numpy()

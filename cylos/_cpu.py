@@ -1,18 +1,15 @@
 """The CPU backend: the kernels of the best SIMD level that this processor runs."""
 
 import os
-from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 
+import numpy as np
+
 from cylos import _runtime
 from cylos._arrays import Array
-from cylos._plan import Plan
+from cylos._plan import Launcher, Plan
 from cylos._threads import get_num_threads
-
-# Takes the arrays by name, and the kernel's options. Returns the position and slot of the
-# first bad value, or None.
-Launcher = Callable[[dict[str, Array], tuple[float, ...]], tuple[int, int] | None]
 
 
 def _choose_level(supported: list[str], requested: str) -> str:
@@ -29,6 +26,16 @@ def _choose_level(supported: list[str], requested: str) -> str:
 SIMD_LEVELS = [level for level in _runtime.simd_levels() if find_spec(f"cylos._kernels_{level}")]
 SIMD_LEVEL = _choose_level(SIMD_LEVELS, os.environ.get("CYLOS_SIMD", ""))
 _kernels = import_module(f"cylos._kernels_{SIMD_LEVEL}")
+
+
+empty = np.empty
+
+
+def readable(array: Array) -> Array:
+    """Return the array itself, or a copy if it is unaligned or byte-swapped."""
+    if not array.dtype.isnative:
+        return array.astype(array.dtype.newbyteorder("="))
+    return array if array.flags.aligned else array.copy(order="K")
 
 
 def launcher(plan: Plan) -> Launcher:

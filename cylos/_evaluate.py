@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from cylos import _options
-from cylos._arrays import Array, as_array
+from cylos._arrays import Array, as_array, is_on_gpu
 from cylos._batching import Batching
 from cylos._execute import execute
 from cylos._families import Family
@@ -59,7 +59,7 @@ def _arguments_of(request: Request) -> tuple[dict[str, Array], str, bool]:
     for name in COMMON_ARRAYS:
         if common.get(name) is not None:
             arrays[name] = as_array(name, common[name])
-    if "denominator" in arrays:
+    if "denominator" in arrays and not is_on_gpu(arrays["denominator"]):
         given = arrays["denominator"]
         _options.non_negative("denominator", given.min() if given.size else 0)
     reduction = _options.choice("reduction", common.get("reduction", "mean"), REDUCTIONS)

@@ -1,16 +1,18 @@
 """Running any operator: arrays, to prepared plans, to the backend, to results."""
 
+import sys
 from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from cylos import _cpu
-from cylos._arrays import Array, readable
+from cylos._arrays import Array, is_on_gpu
 from cylos._batching import Batching
+from cylos._dtypes import Dtype
 from cylos._out import check_out
-from cylos._plan import Plan
+from cylos._plan import Launcher, Plan
 from cylos._results import Result
-from cylos._views import View, without
+from cylos._views import Shape, View, without
 
 
 class Prepared(NamedTuple):
@@ -23,6 +25,13 @@ class Prepared(NamedTuple):
     screen: Plan | None = None  # only checks the arguments, if there is anything to check
     expected: Mapping[str, str] = {}  # what each checked argument should hold
     batching: Batching = Batching()
+
+
+class Backend(Protocol):
+    def __hash__(self) -> int: ...
+    def readable(self, array: Array) -> Array: ...
+    def empty(self, shape: Shape, dtype: Dtype, /) -> Array: ...
+    def launcher(self, plan: Plan) -> Launcher: ...
 
 
 # Takes the arguments' views by name, the view of `out` or None, and the operator's settings.
@@ -43,36 +52,56 @@ def execute(
     if out is not None:
         in_place = check_out(out, arrays, may_overwrite)
         arrays["out"] = out
-    layouts = []
+    if "cupy" in sys.modules and any(map(is_on_gpu, arrays.values())):
+        from cylos.gpu._backend import backend_for
+
+        backend = backend_for(arrays)
+        with backend.device():
+            _run(backend, prepare, settings, arrays, options, in_place, check)
+    else:
+        _run(_cpu, prepare, settings, arrays, options, in_place, check)
+
+
+def _run(
+    backend: Backend,
+    prepare: Preparer,
+    settings: tuple[Any, ...],
+    arrays: dict[str, Array],
+    options: tuple[float, ...],
+    in_place: bool,
+    check: bool,
+) -> None:
+    out, layouts = arrays.get("out"), []
     for name, array in arrays.items():
-        array = arrays[name] = readable(array)
+        array = arrays[name] = backend.readable(array)
         layouts.append((name, array.dtype, array.shape, array.strides))
-    prepared, steps, checking_steps = _steps_for(prepare, settings, *layouts)
+    prepared, steps, checking_steps = _steps_for(backend, prepare, settings, *layouts)
 
     if out is not None:
         arrays[prepared.out_name] = arrays["out"]
     for result in prepared.results:
-        arrays[result.view.name] = result.allocate()
+        arrays[result.view.name] = result.allocate(backend.empty)
+    check = check and bool(prepared.expected)
     for plan, launch in checking_steps if in_place and check else steps:
-        fault = launch(arrays, options)
-        if fault is not None and check:
+        fault = launch(arrays, options, check)
+        if fault is not None:
             raise _error(prepared, plan, arrays, *fault)
     if out is not None and arrays["out"] is not out:  # it was unaligned or byte-swapped
         out[...], arrays[prepared.out_name] = arrays["out"], out
 
 
-_Steps = list[tuple[Plan, _cpu.Launcher]]
+_Steps = list[tuple[Plan, Launcher]]
 
 
 @lru_cache(maxsize=512)
 def _steps_for(
-    prepare: Preparer, settings: tuple[Any, ...], *layouts: Any
+    backend: Backend, prepare: Preparer, settings: tuple[Any, ...], *layouts: Any
 ) -> tuple[Prepared, _Steps, _Steps]:
     """Prepare a call. The second list of steps checks everything before it writes anything."""
     views = {layout[0]: View(*layout) for layout in layouts}
     prepared = prepare(views, views.pop("out", None), *settings)
     screen, shares, main = (
-        [(plan, _cpu.launcher(plan))] if plan else []
+        [(plan, backend.launcher(plan))] if plan else []
         for plan in (prepared.screen, prepared.shares, prepared.main)
     )
     return prepared, shares + main, screen + shares + main

@@ -95,8 +95,8 @@ cdef class Launcher:
         if plan.groups * plan.group_size * plan.classes >= 2 * TASK_ELEMENTS:
             self.count_threads = count_threads
 
-    def __call__(self, dict arrays, tuple options):
-        """Run on arrays laid out as planned. Return the first fault's position and slot, if any."""
+    def __call__(self, dict arrays, tuple options, bint check):
+        """Run on arrays that are laid out as planned."""
         cdef Job job = self.job
         cdef int slot, i
         for name, slot in self.slots:
@@ -108,4 +108,4 @@ cdef class Launcher:
             job.threads = self.count_threads()
         with nogil:
             self.driver(&job)
-        return None if job.fault == NO_FAULT else divmod(job.fault, <index>SLOTS)
+        return divmod(job.fault, <index>SLOTS) if check and job.fault != NO_FAULT else None

@@ -1,24 +1,27 @@
 """Checks on `out`, so that nothing is overwritten unasked."""
 
 from collections.abc import Collection, Mapping
+from types import SimpleNamespace
 
 import numpy as np
 
-from cylos._arrays import Array, address_of
+from cylos._arrays import Array, address_of, is_on_gpu
 
 _MAX_OVERLAP_WORK = 10**6
 
 
-def check_out(out: object, arguments: Mapping[str, Array], may_be: Collection[str]) -> bool:
+def check_out(out: Array, arguments: Mapping[str, Array], may_be: Collection[str]) -> bool:
     """Return whether `out` is one of the arguments named in `may_be`. Other overlaps raise."""
+    out = _footprint(out)
     if not isinstance(out, np.ndarray):
-        raise TypeError(f"out is a {type(out).__name__}, expected a NumPy array")
+        raise TypeError(f"out is a {type(out).__name__}, expected a NumPy or CuPy array")
     if not out.flags.writeable:
         raise ValueError("out is read-only, expected a writable array")
     if _overlaps_itself(out):
         raise ValueError(f"out has strides {out.strides}, expected elements that do not overlap")
     in_place = False
     for name, array in arguments.items():
+        array = _footprint(array)
         if name in may_be and _is_same(out, array):
             in_place = True
         elif _share_elements(out, array):
@@ -27,6 +30,17 @@ def check_out(out: object, arguments: Mapping[str, Array], may_be: Collection[st
                 + (f" or exactly {' or '.join(may_be)}" if may_be else "")
             )
     return in_place
+
+
+def _footprint(array: Array) -> Array:
+    """Let NumPy reason about a GPU array's addresses, through a view that is never read."""
+    if not is_on_gpu(array):
+        return array
+    if array.size == 0:
+        return np.empty(array.shape, array.dtype)
+    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"V{array.itemsize}"}
+    interface = {"data": (address_of(array), False), "version": 3, **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(array.dtype)
 
 
 def _steps(array: Array) -> list[tuple[int, int]]:

@@ -6,11 +6,11 @@ its own walk from an item's number to its address, with whatever axes can merge 
 contiguous operand has one axis, however awkward the others are.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from math import inf, prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cylos import _dtypes
 from cylos._dtypes import Dtype
@@ -21,6 +21,10 @@ WANTS_VALUE = 1
 WANTS_GRAD = 2
 
 Bounds = tuple[float, float]
+
+# What a backend makes of a plan. It takes the arrays by name, the kernel's options, and whether
+# to check. If so, it returns the position and the slot of the first bad value, if there is one.
+Launcher = Callable[[dict[str, Any], tuple[float, ...], bool], tuple[int, int] | None]
 
 
 class Slot(IntEnum):

@@ -1,8 +1,7 @@
 """The arrays that a call returns: their layout before the call, and their allocation."""
 
+from collections.abc import Callable
 from typing import NamedTuple
-
-import numpy as np
 
 from cylos._arrays import Array
 from cylos._dtypes import Dtype
@@ -17,8 +16,8 @@ class Result(NamedTuple):
     dense_shape: Shape
     transposition: Shape | None  # from the dense array's axes to the result's
 
-    def allocate(self) -> Array:
-        array = np.empty(self.dense_shape, self.view.dtype)
+    def allocate(self, empty: Callable[[Shape, Dtype], Array]) -> Array:
+        array = empty(self.dense_shape, self.view.dtype)
         return array if self.transposition is None else array.transpose(self.transposition)
 
 

@@ -1,3 +1,4 @@
+import sys
 from importlib import import_module
 
 import numpy as np
@@ -7,6 +8,9 @@ from hypothesis import HealthCheck, settings
 import cylos
 from benchmarks.catalogue import LOSSES
 from cylos import _cpu, _execute
+from cylos.gpu import _backend
+from tests.support.cuda_on_host import fake_cupy
+from tests.support.on_device import LOW_LIMITS, OnDevice
 
 settings.register_profile(
     "seeded",
@@ -16,6 +20,27 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        choices=["cpu", "cuda-on-host", "cuda"],
+        default="cpu",
+        help="where the conformance tests run",
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    needs_gpu = collection_path.name == "test_real_gpu.py"
+    return (needs_gpu and config.getoption("backend") != "cuda") or None
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        on_cpu = metafunc.config.getoption("backend") == "cpu"
+        variants = _cpu.SIMD_LEVELS if on_cpu else ["low_limits", "real_limits"]
+        metafunc.parametrize("backend", variants, indirect=True)
 
 
 @pytest.fixture
@@ -29,13 +54,30 @@ def entry(request):
     return LOSSES[request.param]
 
 
-@pytest.fixture(params=_cpu.SIMD_LEVELS)
+@pytest.fixture
+def cupy(request, monkeypatch):
+    """The real CuPy with --backend=cuda, and its stand-in otherwise."""
+    if request.config.getoption("backend") == "cuda":
+        yield import_module("cupy")
+    else:
+        monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
+        yield fake_cupy
+
+
+@pytest.fixture
 def backend(request, monkeypatch):
-    """cylos, on each SIMD level that this processor has."""
-    monkeypatch.setattr(_cpu, "_kernels", import_module(f"cylos._kernels_{request.param}"))
+    """cylos, on one SIMD level or on the GPU."""
     _execute._steps_for.cache_clear()
-    yield cylos
+    _backend._backend_of.cache_clear()
+    if request.param in _cpu.SIMD_LEVELS:
+        monkeypatch.setattr(_cpu, "_kernels", import_module(f"cylos._kernels_{request.param}"))
+        yield cylos
+    else:
+        if request.param == "low_limits":
+            monkeypatch.setattr(_backend, "LIMITS", LOW_LIMITS)
+        yield OnDevice(request.getfixturevalue("cupy"))
     _execute._steps_for.cache_clear()
+    _backend._backend_of.cache_clear()
 
 
 @pytest.fixture

@@ -83,8 +83,8 @@ def test_python_scalars_and_value_do_not_promote(backend):
 
 
 def test_subnormals_infinities_and_huge_complex_divisors(backend):
-    tiny = np.float32([1e-42])
-    assert backend.addcmul(tiny, tiny, np.float32([2])) == 3 * tiny
+    tiny = np.float64([1e-320])  # a GPU flushes float32's
+    assert backend.addcmul(tiny, tiny, 2) == 3 * tiny
     quotients = backend.addcdiv(0, np.array([1.0, -1, 0]), np.zeros(3))
     np.testing.assert_array_equal(quotients, [np.inf, -np.inf, np.nan])
     huge = np.complex64([3e30 + 4e30j])

@@ -1,0 +1,157 @@
+// Softmax and its cross-entropy. cross_entropy.pxi derives the formulas and names the terms.
+//
+// A team makes three passes over its row: for the peak, for the sums, and for the gradient.
+// Only the first goes to device memory. The others find the row in shared memory, or in a cache.
+// When rows are too few to fill the device they are split into segments, which takes three
+// launches: measure each segment, merge each row's segments, and differentiate each segment.
+
+enum Targets { NO_TARGETS, IDS, SMOOTHED_IDS, PROBABILITIES };
+enum Round { MEASURE, MERGE, DIFFERENTIATE };
+
+template <class real> struct Statistics {
+    real peak, excess, mass, spread;
+
+    // Infinite logits that tie have no softmax.
+    INLINE real defined_excess() const {
+        return fabs(peak) == infinity() && excess != 0 ? real(not_a_number()) : excess;
+    }
+};
+
+template <class T, Targets Kind> struct ClassRow {
+    typedef RealOf<T> real;
+    static constexpr bool has_ids = Kind == IDS || Kind == SMOOTHED_IDS, is_dense = Kind > IDS;
+    const Job& job;
+    Index row, begin, end;
+    Sample<real> sample;
+
+    INLINE ClassRow(const Job& job, Index row, Index begin, Index end)
+        : job(job), row(row), begin(begin), end(end),
+          sample(weighed_sample_at<real>(job, row, has_ids)) {}
+
+    INLINE bool is_masked() const { return sample.weight == 0; }
+
+    // Each class's smoothed target probability times its weight.
+    template <int N> INLINE Strip<real, N> coefficients(Index j) const {
+        real kept = real(1 - job.options[0]), shared = real(job.options[0] / job.classes);
+        Strip<real, N> c;
+        if (Kind == PROBABILITIES) c = row_of<T>(job, TARGET, row).template load<N>(j);
+        FOR_EACH(k, c) {
+            real q = Kind == PROBABILITIES
+                         ? screened(job, TARGET, row * job.classes + j + k, c.at[k], true)
+                         : real(j + k == sample.label);
+            c.at[k] = q * kept + shared;
+        }
+        if (has(job, WEIGHT)) {
+            auto weights = row_of<T>(job, WEIGHT, row).template load<N>(j);
+            FOR_EACH(k, c) c.at[k] = times(c.at[k], weights.at[k]);
+        }
+        return c;
+    }
+
+    INLINE Statistics<real> measure() const {
+        Run<T> logits = row_of<T>(job, INPUT, row);
+        bool has_label = Kind == IDS && begin <= sample.label && sample.label < end;
+        real picked = has_label ? logits.template load<1>(sample.label).at[0] : real(0);
+        real peak = -infinity();
+        for_each_score<FIRST_READ>(job, logits, begin, end, [&](Index, auto x) {
+            FOR_EACH(k, x) peak = fmax(peak, x.at[k]);
+        });
+        peak = across(job.team, peak, [](real a, real b) { return fmax(a, b); });
+
+        // The peak's own 1 is counted apart, which preserves a tiny excess.
+        Sum<real> lesser, mass, spread;
+        real ties = 0;
+        for_each_score<REREAD>(job, logits, begin, end, [&](Index j, auto x) {
+            real subtotal = 0;
+            FOR_EACH(k, x) {
+                real gap = gap_below(peak, x.at[k]);
+                subtotal += gap == 0 ? real(0) : exp(-gap);
+                ties += gap == 0;
+            }
+            lesser.add(subtotal);
+            if constexpr (is_dense) {
+                auto c = coefficients<decltype(x)::size>(j);
+                FOR_EACH(k, x)
+                mass.add(c.at[k]),
+                    spread.add(times(c.at[k], gap_below(peak, x.at[k])));
+            }
+        });
+        real excess = sum_across(job.team, lesser.value()) + (sum_across(job.team, ties) - 1);
+        if (is_dense)
+            return {peak, excess, real(sum_across(job.team, mass.value())),
+                    real(sum_across(job.team, spread.value()))};
+        real weight = has_label ? sample.label_weight : real(0);
+        return {peak, excess, weight, times(weight, gap_below(peak, picked))};
+    }
+
+    template <Reading How> INLINE void differentiate(const Statistics<real>& s) const {
+        if (is_masked()) return clear_gradient<T>(job, row, begin, end);
+        Run<T> grad = row_of<T>(job, GRAD, row);
+        real share = (Kind == IDS ? s.mass : real(1)) / (1 + s.defined_excess());
+        real factor = times(row_scale(job, row, sample.factor()), share);
+        for_each_score<How>(job, row_of<T>(job, INPUT, row), begin, end, [&](Index j, auto x) {
+            decltype(x) c;
+            if constexpr (is_dense) c = coefficients<decltype(x)::size>(j);
+            int place = Bits(sample.label - j) < x.size ? int(sample.label - j) : -1;
+            FOR_EACH(k, x) {
+                real e = exp(-gap_below(s.peak, x.at[k]));
+                if (is_dense) e = (s.mass * e - c.at[k]) - c.at[k] * s.excess;
+                else if (k == place) e = (e - 1) - s.excess;
+                x.at[k] = times(factor, e);
+            }
+            grad.store(j, x);
+        });
+    }
+
+    INLINE real loss(const Statistics<real>& s) const {
+        return times(sample.factor(), s.mass * log1p(s.defined_excess()) + s.spread);
+    }
+};
+
+template <class T, Targets Kind> INLINE void whole_rows(const Job& job) {
+    for_each_item<RealOf<T>>(job, [&](Index item) {
+        ClassRow<T, Kind> row(job, item, 0, job.classes);
+        Statistics<RealOf<T>> statistics = {};
+        if (!row.is_masked() && (job.wants || Kind == PROBABILITIES)) statistics = row.measure();
+        if (job.wants & WANTS_GRAD) row.template differentiate<REREAD>(statistics);
+        return row.loss(statistics);
+    });
+}
+
+template <class real>
+INLINE Statistics<real> merge(const Statistics<real>* parts, Index count, Index step) {
+    Index top = 0;
+    for (Index s = 1; s < count; s++)
+        if (parts[s * step].peak > parts[top * step].peak) top = s;
+    real peak = parts[top * step].peak;
+    Sum<real> excess, mass, spread;
+    for (Index s = 0; s < count; s++) {
+        Statistics<real> part = parts[s * step];
+        real gap = gap_below(peak, part.peak);
+        excess.add(s == top ? part.excess : (1 + part.excess) * exp(-gap));
+        mass.add(part.mass);
+        spread.add(part.spread + times(part.mass, gap));
+    }
+    return {peak, real(excess.value()), real(mass.value()), real(spread.value())};
+}
+
+// An item is a row when merging. Otherwise it is a segment of one, with rows varying fastest.
+template <class T, Targets Kind> INLINE void split_rows(const Job& job) {
+    typedef RealOf<T> real;
+    Statistics<real>* saved = (Statistics<real>*)job.scratch;
+    Index rows = job.groups * job.group_size;
+    for_each_item<real>(job, [&](Index item) {
+        Index segment = quotient(item, rows), begin = segment * job.segment_size;
+        ClassRow<T, Kind> row(job, item - segment * rows, begin,
+                              min(begin + job.segment_size, job.classes));
+        if (job.round == MERGE)
+            return row.loss(saved[item] = merge(saved + item, job.segments, rows));
+        if (job.round == DIFFERENTIATE) {
+            row.template differentiate<FIRST_READ>(saved[row.row]);
+        } else {
+            Statistics<real> statistics = row.is_masked() ? Statistics<real>{} : row.measure();
+            if (lane_in_team(job) == 0) saved[item] = statistics;
+        }
+        return real(0);
+    });
+}

@@ -1,0 +1,79 @@
+"""What only a real GPU can show. Collected with --backend=cuda, as benchmarks/gpu_check.py does."""
+
+import numpy as np
+import pytest
+import torch
+
+import cylos
+from tests.support.reference import expected
+
+
+def problem(cupy, entry, rng, shape=(300, 200)):
+    input, target = entry.sample(rng, shape)
+    input = input.astype(np.float32)
+    return cupy.asarray(input), cupy.asarray(target), expected(entry.name, input, target)
+
+
+def test_results_repeat_bit_for_bit(cupy, entry, rng):
+    input, target = map(cupy.asarray, entry.sample(rng, (4099, 1031)))
+    runs = [entry.loss.value_and_grad(input, target, reduction="mean") for _ in range(5)]
+    assert len({(value.get().tobytes(), grad.get().tobytes()) for value, grad in runs}) == 1
+
+
+def test_work_goes_to_the_current_stream(cupy, entry, rng):
+    input, target, want = problem(cupy, entry, rng)
+    entry.loss.value_and_grad(input, target, reduction="mean")  # compiles the kernels
+    busy, results = cupy.ones(2**27, np.float32), []
+    cupy.cuda.Device().synchronize()
+    for stream in [cupy.cuda.Stream(non_blocking=True) for _ in range(3)]:
+        with stream:
+            late = cupy.full(input.shape, np.nan, input.dtype)
+            for _ in range(20):  # a kernel on any other stream would still see the NaN
+                cupy.sqrt(busy, out=busy)
+            late[...] = input
+            pair = entry.loss.value_and_grad(late, target, reduction="mean", check=False)
+            results.append((stream, late, pair))
+    for stream, _, (value, grad) in results:
+        stream.synchronize()
+        want.value.check(value.get())
+        want.grad.check(grad.get())
+
+
+def test_a_call_can_be_captured_in_a_graph(cupy, entry, rng):
+    input, target, _ = problem(cupy, entry, rng)
+    new_input, new_target, want = problem(cupy, entry, rng)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        # This compiles the kernels and fills the memory pool, neither of which can be captured.
+        entry.loss.value_and_grad(input, target, reduction="mean", check=False)
+        stream.begin_capture()
+        value, grad = entry.loss.value_and_grad(input, target, reduction="mean", check=False)
+        graph = stream.end_capture()
+        input[...], target[...] = new_input, new_target
+        graph.launch(stream)
+        stream.synchronize()
+    want.value.check(value.get())
+    want.grad.check(grad.get())
+
+
+def test_more_than_two_to_the_31_elements(cupy):
+    rows, classes = 2**16 + 1, 2**15
+    x = cupy.zeros((rows, classes), np.float16)
+    x[-1, -1] = 3
+    zeros = cupy.broadcast_to(cupy.zeros((), np.float16), x.shape)
+    value, grad = cylos.mse_loss.value_and_grad(x, zeros, reduction="sum")
+    assert (float(value), float(grad[-1, -1]), float(grad[-1, -2])) == (9, 6, 0)
+
+    labels = cupy.full(rows, classes - 1)
+    losses, _ = cylos.cross_entropy.value_and_grad(x, labels, reduction="none", out=grad)
+    want = expected("cross_entropy", x[-1].get(), classes - 1)
+    want.value.check(losses[-1].get())
+    want.grad.check(grad[-1].get())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_pytorch_tensors_come_in_by_dlpack(cupy, dtype):
+    tensor = torch.arange(6, device="cuda").to(dtype)
+    grad = cylos.mse_loss.grad(tensor, torch.zeros_like(tensor), reduction="sum")
+    assert isinstance(grad, cupy.ndarray)
+    assert torch.equal(torch.from_dlpack(grad), 2 * tensor)

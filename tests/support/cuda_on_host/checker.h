@@ -1,0 +1,92 @@
+// Decides whether each memory access of a kernel is in bounds and free of races.
+//
+// Every two bytes of memory remember who last wrote and read them, and when. Two accesses
+// conflict if they come from different threads, one writes, and no barrier lies between them.
+#pragma once
+#include <cstdint>
+#include <cstdlib>
+#include <vector>
+
+enum Access { READ, WRITE, ATOMIC };
+
+struct Thread {
+    uint32_t block, index;
+};
+
+struct Use {
+    uint32_t time;  // 0 for none
+    uint32_t block : 21, index : 10, is_atomic : 1;
+};
+
+struct History {
+    Use write, read, earlier_read;  // the two reads are by different threads
+};
+
+struct Region {
+    char *begin, *end;
+    History* histories[2] = {};  // for single bytes, and for pairs
+
+    bool holds(const char* address, size_t size) const {
+        return begin <= address && address + size <= end;
+    }
+    History& history(const char* address, bool in_pairs) {
+        History*& all = histories[in_pairs];
+        if (!all) all = (History*)calloc(((end - begin) >> in_pairs) + 1, sizeof(History));
+        return all[(address - begin) >> in_pairs];
+    }
+    void forget() {
+        for (History*& all : histories) free(all), all = nullptr;
+    }
+};
+
+struct Checker {
+    std::vector<Region> allocations;
+    Region shared;
+    uint32_t now, block_start, block_barrier;
+    uint32_t warp_barrier[1024][32];  // when each thread last met each lane of its warp
+
+    void start_block() { block_start = block_barrier = ++now; }
+    void pass_block_barrier() { block_barrier = ++now; }
+    void pass_warp_barrier(Thread thread, unsigned mask) {
+        ++now;
+        for (int lane = 0; lane < 32; lane++)
+            if (mask >> lane & 1) warp_barrier[thread.index][lane] = now;
+    }
+
+    bool is_unordered(const Use& use, Thread thread) const {
+        if (use.time == 0) return false;
+        if (use.block != thread.block) return true;
+        if (use.index == thread.index || use.time < block_barrier) return false;
+        bool same_warp = use.index / 32 == thread.index / 32;
+        return !same_warp || use.time >= warp_barrier[thread.index][use.index % 32];
+    }
+
+    // Returns what is wrong, or null.
+    const char* check(Thread thread, char* address, size_t size, Access access) {
+        Region* region = shared.holds(address, size) ? &shared : nullptr;
+        for (size_t i = 0; !region && i < allocations.size(); i++)
+            if (allocations[i].holds(address, size)) region = &allocations[i];
+        if (!region) return access == READ ? "out-of-bounds read" : "out-of-bounds write";
+
+        Use use = {now, thread.block, thread.index, access == ATOMIC};
+        for (size_t offset = 0; offset < size; offset += 2) {
+            History& past = region->history(address + offset, size > 1);
+            if (region == &shared && past.write.time < block_start) {
+                if (access != WRITE) return "read of unset shared memory";
+                past = {};
+            }
+            bool both_atomic = access == ATOMIC && past.write.is_atomic;
+            if (!both_atomic && is_unordered(past.write, thread)) return "race after a write";
+            if (access == READ) {
+                if (past.read.index != use.index || past.read.block != use.block)
+                    past.earlier_read = past.read;
+                past.read = use;
+            } else if (is_unordered(past.read, thread) || is_unordered(past.earlier_read, thread)) {
+                return "race after a read";
+            } else {
+                past.write = use;
+            }
+        }
+        return nullptr;
+    }
+};

@@ -1,0 +1,9 @@
+struct __nv_bfloat16 {
+    unsigned short bits;
+    __nv_bfloat16() = default;
+    __nv_bfloat16(float x) {
+        unsigned wide = __float_as_uint(x);
+        bits = x != x ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+    }
+    operator float() const { return __uint_as_float(unsigned(bits) << 16); }
+};

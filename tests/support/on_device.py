@@ -1,0 +1,87 @@
+"""cylos on a GPU, behind NumPy arguments and results, so that the CPU's tests run there too."""
+
+import inspect
+
+import numpy as np
+
+import cylos
+from cylos._loss import Loss
+from cylos.gpu._launches import Limits
+
+# With these, the tests' small inputs reach every regime.
+LOW_LIMITS = Limits(
+    block=64,
+    wide_block=128,
+    most_blocks=6,
+    packs_per_thread=2,
+    busy_threads=512,
+    shortest_segment=16,
+    most_segments=5,
+    shared_bytes=4600,
+    most_list_blocks=3,
+)
+
+
+def upload(cupy, host):
+    """Copy an array to the device with its strides and its alignment, as far as a GPU allows."""
+    if not (host.flags.aligned and host.dtype.isnative) or host.dtype.char == "g":
+        host = host.astype(float if host.dtype.char == "g" else host.dtype.newbyteorder("="))
+    if host.size == 0:
+        return cupy.empty(host.shape, host.dtype)
+    low, high = np.lib.array_utils.byte_bounds(host)
+    staged, start = (
+        np.full(low % 16 + high - low, 0xFF, np.uint8),
+        low % 16 + host.ctypes.data - low,
+    )
+    np.ndarray(host.shape, host.dtype, staged, start, host.strides)[...] = host
+    return cupy.ndarray(host.shape, host.dtype, cupy.asarray(staged).data + start, host.strides)
+
+
+def download(cupy, array):
+    if array.size == 0:
+        return np.empty(array.shape, array.dtype)
+    reach = [stride * (n - 1) for stride, n in zip(array.strides, array.shape, strict=True)]
+    start, size = -sum(r for r in reach if r < 0), sum(map(abs, reach)) + array.itemsize
+    raw = cupy.ndarray((size,), np.uint8, array.data + -start).get()
+    return np.ndarray(array.shape, array.dtype, raw, start, array.strides)
+
+
+class OnDevice:
+    """Wraps the cylos module, or one of its functions or losses."""
+
+    def __init__(self, cupy, wrapped=cylos):
+        self._cupy, self._wrapped = cupy, wrapped
+        if callable(wrapped):
+            self.__signature__ = inspect.signature(wrapped)
+
+    def __getattr__(self, name):
+        attribute = getattr(self._wrapped, name)
+        return OnDevice(self._cupy, attribute) if callable(attribute) else attribute
+
+    def __call__(self, *args, **kwargs):
+        cupy, hosts, devices = self._cupy, {}, {}
+
+        def send(value):
+            if isinstance(value, OnDevice):
+                return value._wrapped
+            if isinstance(value, np.ndarray) and value.dtype.kind != "U" and id(value) not in hosts:
+                hosts[id(value)], devices[id(value)] = value, upload(cupy, value)
+            return devices.get(id(value), value)
+
+        def receive(result):
+            if isinstance(result, tuple):
+                return tuple(map(receive, result))
+            if isinstance(result, Loss):
+                return OnDevice(cupy, result)
+            assert isinstance(result, cupy.ndarray)
+            given = [hosts[key] for key, device in devices.items() if device is result]
+            return given[0] if given else download(cupy, result)
+
+        try:
+            return receive(
+                self._wrapped(*map(send, args), **{k: send(v) for k, v in kwargs.items()})
+            )
+        finally:  # so that tests see any write, asked for or not
+            for key, host in hosts.items():
+                if host.flags.writeable and host.dtype.char != "g":
+                    host[...] = download(cupy, devices[key])
