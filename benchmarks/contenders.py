@@ -84,16 +84,18 @@ def compiled_on(case: Case, *tensors: Any) -> Call:
 
     def total_and_value(input: Any, target: Any) -> tuple[Any, Any]:
         value = function(input, target)
-        return value.sum() if value.ndim else value, value
-
-    def both(input: Any, target: Any) -> tuple[Any, Any]:
-        # One graph for both passes lets the compiler fuse them.
-        grad, value = torch.func.grad(total_and_value, has_aux=True)(input, target)
-        return value, grad
+        return value.sum(), value
 
     torch.compiler.reset()
-    compiled = torch.compile(both if case.function in LOSSES else function, dynamic=False)
-    return lambda: compiled(*tensors)
+    if case.function not in LOSSES:
+        return partial(torch.compile(function, dynamic=False), *tensors)
+    # One graph for both passes lets the compiler fuse them.
+    if function(*tensors).ndim:
+        both = torch.func.grad(total_and_value, has_aux=True)
+    else:
+        both = torch.func.grad_and_value(lambda input, target: function(input, target))
+    compiled = torch.compile(both, dynamic=False)
+    return lambda: compiled(*tensors)[::-1]
 
 
 def jitted_optax(case: Case, *arrays: np.ndarray) -> Call | None:

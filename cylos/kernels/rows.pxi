@@ -75,15 +75,19 @@ cdef void read_label_weights(
     fill(into, LANES, <real>1)
     if weight.data == NULL:
         return
-    cdef bint is_plain = is_uniform(weight) and holds(weight, into)
+    patch = locate(weight, start, 1)
+    cdef const char* shared = patch.data if is_uniform(weight) else NULL
+    cdef index stride = weight.walk.class_stride
     for r in range(count):
         if labels[r] < 0:
             continue
-        if is_plain:
-            into[r] = (<real*>(weight.data + labels[r] * weight.walk.class_stride))[0]
+        if shared != NULL and weight.walk.dtype == FLOAT32:
+            into[r] = (<const float*>(shared + labels[r] * stride))[0]
+        elif shared != NULL and weight.walk.dtype == FLOAT64:
+            into[r] = <real>(<const double*>(shared + labels[r] * stride))[0]
         else:
             patch = locate(weight, start + r, 1)
-            patch.data += labels[r] * weight.walk.class_stride
+            patch.data += labels[r] * stride
             read_patch(weight.walk.dtype, &patch, into + r)
 
 
