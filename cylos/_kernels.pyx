@@ -53,7 +53,7 @@ cdef Driver driver_named(str kernel) noexcept:
         return run_addcmul
     if kernel == "addcdiv":
         return run_addcdiv
-    return run_elementwise
+    return run_elementwise  # of the formula with that name
 
 
 cdef int copy_walk(source, Walk* walk) except -1:

@@ -103,6 +103,8 @@ def softmax_output_backward(
             f"label has shape {ids.shape}, expected {prod(positions)} class ids, "
             f"or probabilities of shape {arrays['output'].shape}"
         )
+    if out is not None:  # now, since reshaping may copy the labels
+        check_out(out, {"label": ids}, [])
     arrays["label"] = ids.reshape(positions)
     options = (0.0 if multi_output else alpha,)
     return _execute_as(shape, _prepare_backward, settings, arrays, out, options, check)

@@ -6,7 +6,7 @@
 from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from cython.parallel cimport prange, threadid
-from libc.math cimport NAN
+from libc.math cimport INFINITY, NAN
 from libc.stdint cimport uintptr_t
 
 cdef extern from "platform.h" nogil:
@@ -64,7 +64,10 @@ cdef void write_value(const Job* job, index group, double total) noexcept nogil:
 
 
 cdef inline bint is_unreduced(const Job* job) noexcept nogil:
-    return job.group_size == 1 and job.scale == job.divisor == 1 and not has(job, DENOMINATOR)
+    """Whether each loss is a value as it stands."""
+    if job.group_size != 1 or has(job, DENOMINATOR):
+        return False
+    return job.scale == job.divisor == 1 and job.least_value == -INFINITY
 
 
 cdef void deliver(

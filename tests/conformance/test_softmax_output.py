@@ -64,6 +64,13 @@ def test_classes_over_several_axes_in_any_layout(backend, rng, layout):
     np.testing.assert_allclose(out, wanted, 1e-14)
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_the_count_of_valid_labels_is_at_least_one(backend, rows):
+    output, label = np.full((rows, 2), 0.5), np.zeros(rows)
+    grad = backend.softmax_output_backward(output, label, ignore_label=0, normalization="valid")
+    assert grad.tolist() == [[-0.5, 0.5]] * rows
+
+
 @pytest.mark.parametrize("bad", [-1, 2, 0.5])
 @pytest.mark.parametrize("normalization", ["null", "valid"])
 def test_a_bad_label_raises_or_spoils_its_own_row(backend, bad, normalization):
