@@ -117,7 +117,7 @@ def remez(fit: Fit, degree: int) -> tuple[list[mpf], mpf]:
         ]
         *coefficients, _ = mp.lu_solve(system, [exact[i] for i in nodes])
         errors = [
-            (mp.polyval(coefficients, x) - y) * weight
+            (np.polyval(coefficients, x) - y) * weight
             for x, y, weight in zip(grid, exact, weights, strict=True)
         ]
         nodes = alternating_extremes(errors)
