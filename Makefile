@@ -1,7 +1,7 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := setup.py $(wildcard cylos/*.pyx cylos/kernels/*)
+SOURCES := setup.py $(wildcard cylos/*.pyx cylos/kernels/*.* cylos/kernels/*/*)
 
 .PHONY: build demo test test-peers test-cuda lint compare bench clean
 .PRECIOUS: .venv/.group-%
@@ -37,7 +37,7 @@ test-cuda: build .venv/.group-nvrtc
 lint: .venv/.group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(BIN):$$PATH" cython-lint cylos/*.pyx cylos/kernels/*.pxi
+	PATH="$(BIN):$$PATH" cython-lint cylos/*.pyx cylos/kernels/*.pxi cylos/kernels/*/*.pxi
 	$(BIN)/mypy
 
 compare: build .venv/.group-peers

@@ -23,6 +23,22 @@ def coin_flips(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return rng.integers(0, 2, shape).astype(float)
 
 
+def signs(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return 2 * coin_flips(rng, shape) - 1
+
+
+def counts(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.integers(0, 6, shape).astype(float)
+
+
+def amounts(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.uniform(0.1, 4, shape)
+
+
+def log_amounts(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.uniform(-3, 3, shape)
+
+
 def weights(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return rng.uniform(0.25, 2, shape)
 
@@ -42,13 +58,18 @@ class Entry(NamedTuple):
     targets: Sequence[Sampler]  # the kinds of target that have input's shape
     options: Mapping[str, Sequence[Any]] = {}  # values worth trying for each scalar option
     arrays: Sequence[str] = ()  # its own array options
-    over_classes: bool = False  # it takes `axis`, class ids, and one weight for each class
+    over_classes: bool = False  # it takes class ids, and one weight for each class
+    has_axis: bool = False
     over_rows: bool = False  # a sample is a row, and the last axis is not empty
     max_ndim: int = 4
 
     @property
     def loss(self) -> Any:
         return getattr(cylos, self.name)
+
+    @property
+    def has_hessian(self) -> bool:
+        return hasattr(self.loss, "grad_and_hessian_diag")
 
     def sample(
         self, rng: np.random.Generator, shape: Shape, axis: int = -1
@@ -64,22 +85,73 @@ LOSSES = {
     entry.name: entry
     for entry in [
         Entry("mse_loss", scores, [scores], arrays=["weight"]),
+        Entry("l1_loss", scores, [scores], arrays=["weight"]),
         Entry("huber_loss", scores, [scores], {"delta": [0.25, 3.0]}, ["weight"]),
         Entry("smooth_l1_loss", scores, [scores], {"beta": [0.0, 0.3, 4.0]}),
+        Entry("log_cosh_loss", scores, [scores]),
+        Entry("pinball_loss", scores, [scores], {"quantile": [0.0, 0.9]}),
         Entry("binary_cross_entropy", probabilities, [coin_flips, probabilities], {}, ["weight"]),
         Entry(
             "binary_cross_entropy_with_logits",
             scores,
             [coin_flips, probabilities],
-            arrays=["weight", "pos_weight"],
+            {"label_smoothing": [0.1, 1.0]},
+            ["weight", "pos_weight"],
         ),
+        Entry(
+            "sigmoid_focal_loss",
+            scores,
+            [coin_flips, probabilities],
+            {"alpha": [None, 0.9], "gamma": [0.0, 0.5, 3.0]},
+        ),
+        Entry("soft_margin_loss", scores, [signs, probabilities]),
+        Entry("hinge_embedding_loss", scores, [signs, coin_flips], {"margin": [-0.5, 2.0]}),
+        Entry("kl_div", scores, [probabilities, coin_flips], {"log_target": [True]}),
+        Entry(
+            "poisson_nll_loss",
+            amounts,
+            [counts, amounts],
+            {"log_input": [False], "full": [True], "eps": [0.01]},
+        ),
+        Entry("tweedie_loss", log_amounts, [amounts], {"power": [-1.0, 0.0, 1.0, 1.1, 2.0, 3.0]}),
         Entry(
             "cross_entropy",
             scores,
             [probabilities, coin_flips],
-            {"label_smoothing": [0.1, 1.0], "ignore_index": [0, 1, None]},
+            {
+                "label_smoothing": [0.1, 1.0],
+                "ignore_index": [0, 1, None],
+                "z_loss": [1e-4, 0.5],
+                "softcap": [1.5, 30.0],
+            },
             ["weight"],
             over_classes=True,
+            has_axis=True,
+        ),
+        Entry(
+            "nll_loss",
+            scores,
+            [],
+            {"ignore_index": [0, 1, None]},
+            ["weight"],
+            over_classes=True,
+            has_axis=True,
+        ),
+        Entry(
+            "multi_margin_loss",
+            scores,
+            [],
+            {"p": [2], "margin": [0.25, 3.0]},
+            ["weight"],
+            over_classes=True,
+            max_ndim=2,
+        ),
+        Entry(
+            "multilabel_soft_margin_loss",
+            scores,
+            [coin_flips, probabilities],
+            arrays=["weight"],
+            over_rows=True,
         ),
         Entry("multilabel_margin_loss", scores, [label_lists], over_rows=True, max_ndim=2),
         Entry(

@@ -113,7 +113,7 @@ def timing_table() -> Iterator[str]:
     from benchmarks.cases import ELEMENTWISE, Case
     from cylos.gpu._source import KERNELS
 
-    sources = b"".join(path.read_bytes() for path in sorted(KERNELS.iterdir()))
+    sources = b"".join(path.read_bytes() for path in sorted(KERNELS.rglob("*.cuh")))
     yield (
         f"{torch.cuda.get_device_name()}, CuPy {cupy.__version__}, PyTorch {torch.__version__}, "
         f"CUDA sources {hashlib.sha256(sources).hexdigest()[:12]}. "

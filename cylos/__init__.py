@@ -1,14 +1,28 @@
 """Fused loss kernels: a loss and its gradient from one call, at the speed of memory."""
 
 from cylos._arithmetic import addcdiv, addcmul
-from cylos._classification import (
+from cylos._binary import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
-    cross_entropy,
+    hinge_embedding_loss,
+    multilabel_soft_margin_loss,
     sigmoid_cross_entropy_with_logits,
+    sigmoid_focal_loss,
+    soft_margin_loss,
 )
+from cylos._likelihood import kl_div, poisson_nll_loss, tweedie_loss
+from cylos._linear import linear_cross_entropy
+from cylos._multiclass import cross_entropy, multi_margin_loss, nll_loss
 from cylos._multilabel import multilabel_margin_loss
-from cylos._regression import huber_loss, mse_loss, smooth_l1_loss
+from cylos._regression import (
+    huber_loss,
+    l1_loss,
+    log_cosh_loss,
+    mse_loss,
+    pinball_loss,
+    smooth_l1_loss,
+)
+from cylos._softmax import log_softmax, logsumexp, softmax
 from cylos._softmax_output import softmax_output, softmax_output_backward
 from cylos._threads import get_num_threads, set_num_threads
 from cylos._vmap import vmap
@@ -22,13 +36,29 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "cross_entropy",
     "get_num_threads",
+    "hinge_embedding_loss",
     "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "linear_cross_entropy",
+    "log_cosh_loss",
+    "log_softmax",
+    "logsumexp",
     "mse_loss",
+    "multi_margin_loss",
     "multilabel_margin_loss",
+    "multilabel_soft_margin_loss",
+    "nll_loss",
+    "pinball_loss",
+    "poisson_nll_loss",
     "set_num_threads",
     "sigmoid_cross_entropy_with_logits",
+    "sigmoid_focal_loss",
     "smooth_l1_loss",
+    "soft_margin_loss",
+    "softmax",
     "softmax_output",
     "softmax_output_backward",
+    "tweedie_loss",
     "vmap",
 ]

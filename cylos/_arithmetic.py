@@ -11,7 +11,7 @@ from cylos._arrays import Array, as_array
 from cylos._dtypes import Dtype
 from cylos._execute import Prepared, execute
 from cylos._plan import WANTS_VALUE, Plan, Slot, Space, plan_walks
-from cylos._results import new_result, result_or_out
+from cylos._results import new_result, outs_for, result_or_out
 from cylos._views import View, memory_order
 
 _TENSORS = {"input": Slot.INPUT, "tensor1": Slot.TARGET, "tensor2": Slot.EXTRA}
@@ -54,7 +54,7 @@ def _combine(kernel: str, tensors: tuple[Any, ...], value: Any, out: Array | Non
     else:
         dtype = _convert(kernel, arrays)
     arrays["coefficient"] = _coefficient(value, dtype)
-    execute(_prepare, (kernel, dtype), arrays, out=out, may_overwrite=_TENSORS)
+    execute(_prepare, (kernel, dtype), arrays, (), outs_for("result", out), _TENSORS)
     return arrays["result"]
 
 
@@ -106,7 +106,9 @@ def _coefficient(value: Any, dtype: Dtype) -> Array:
     return np.asarray(int(value) % 2**64, np.uint64)
 
 
-def _prepare(views: Mapping[str, View], out: View | None, kernel: str, dtype: Dtype) -> Prepared:
+def _prepare(
+    views: Mapping[str, View], outs: Mapping[str, View], kernel: str, dtype: Dtype
+) -> Prepared:
     try:
         shape = np.broadcast_shapes(*(view.shape for view in views.values()))
     except ValueError:
@@ -118,9 +120,9 @@ def _prepare(views: Mapping[str, View], out: View | None, kernel: str, dtype: Dt
     }
     order = memory_order(max(operands.values(), key=lambda view: np.count_nonzero(view.strides)))
     operands[Slot.VALUE], results = result_or_out(
-        new_result("result", dtype, (), shape, order), out
+        new_result("result", dtype, (), shape, order), outs
     )
     space = Space(shape, order)
     is_double = dtype in (np.float64, np.complex128)
     plan = Plan(kernel, WANTS_VALUE, is_double, space, plan_walks(space, operands))
-    return Prepared(plan, tuple(results), "result")
+    return Prepared(plan, tuple(results))

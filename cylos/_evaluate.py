@@ -8,7 +8,7 @@ from cylos._arrays import Array, as_array, is_on_gpu
 from cylos._batching import Batching
 from cylos._execute import execute
 from cylos._families import Family
-from cylos._plan import WANTS_GRAD, WANTS_VALUE
+from cylos._plan import WANTS_GRAD, WANTS_HESSIAN, WANTS_VALUE
 from cylos._reductions import prepare_denominator, prepare_loss
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -28,12 +28,15 @@ class Request(NamedTuple):
 
 
 def evaluate(request: Request, batching: Batching, wants: int) -> Any:
-    """Return the value, the gradient, or the pair of them."""
-    arrays, reduction, check = _arguments_of(request)
+    """Return the wanted result, or the pair of them."""
+    arrays, reduction, check = arguments_of(request)
     out = request.common.get("out")
-    may_overwrite = ["input"] if out is not None and batching.leads("input") else []
+    outs = None if out is None else _outs(out, wants)
+    may_overwrite = ["input"] if outs and batching.leads("input") else []
     settings = request.family, request.settings, batching, wants, reduction
-    execute(prepare_loss, settings, arrays, request.options, out, may_overwrite, check)
+    execute(prepare_loss, settings, arrays, request.options, outs, may_overwrite, check)
+    if wants & WANTS_HESSIAN:
+        return arrays["grad"], arrays["hessian"]
     if not wants & WANTS_VALUE:
         return arrays["grad"]
     value = arrays["value"] if reduction == "none" else arrays["value"][()]
@@ -42,12 +45,23 @@ def evaluate(request: Request, batching: Batching, wants: int) -> Any:
 
 def find_denominator(request: Request, batching: Batching) -> Array:
     """Return what a mean would divide by."""
-    arrays, _, check = _arguments_of(request)
+    arrays, _, check = arguments_of(request)
     execute(prepare_denominator, (request.family, request.settings, batching), arrays, check=check)
     return arrays["denominator"][()]
 
 
-def _arguments_of(request: Request) -> tuple[dict[str, Array], str, bool]:
+def _outs(out: Any, wants: int) -> dict[str, Array]:
+    if not wants & WANTS_HESSIAN:
+        return {"grad" if wants & WANTS_GRAD else "value": out}
+    if not isinstance(out, tuple | list):
+        raise TypeError(f"out is a {type(out).__name__}, expected a pair of arrays")
+    if len(out) != 2:
+        raise ValueError(f"out has length {len(out)}, expected a pair of arrays")
+    pair = {"grad": out[0], "hessian": out[1]}
+    return {name: array for name, array in pair.items() if array is not None}
+
+
+def arguments_of(request: Request) -> tuple[dict[str, Array], str, bool]:
     """Return the arrays by name, the reduction, and whether to check."""
     _, input, target, common, own, _, _ = request
     arrays = {"input": as_array("input", input), "target": as_array("target", target)}

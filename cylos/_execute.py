@@ -11,7 +11,7 @@ from cylos._batching import Batching
 from cylos._dtypes import Dtype
 from cylos._out import check_out
 from cylos._plan import Launcher, Plan
-from cylos._results import Result
+from cylos._results import RESULT_NAMES, Result
 from cylos._views import Shape, View, without
 
 
@@ -20,7 +20,6 @@ class Prepared(NamedTuple):
 
     main: Plan
     results: tuple[Result, ...]  # the arrays to allocate
-    out_name: str  # the result that `out` would stand in for
     shares: Plan | None = None  # finds the denominator, if that depends on the data
     screen: Plan | None = None  # only checks the arguments, if there is anything to check
     expected: Mapping[str, str] = {}  # what each checked argument should hold
@@ -34,7 +33,7 @@ class Backend(Protocol):
     def launcher(self, plan: Plan) -> Launcher: ...
 
 
-# Takes the arguments' views by name, the view of `out` or None, and the operator's settings.
+# Takes the arguments' views by name, those of the results that are given, and the settings.
 Preparer = Callable[..., Prepared]
 
 
@@ -43,15 +42,16 @@ def execute(
     settings: tuple[Any, ...],
     arrays: dict[str, Array],
     options: tuple[float, ...] = (),
-    out: Array | None = None,
+    outs: Mapping[str, Array] | None = None,
     may_overwrite: Collection[str] = (),
     check: bool = True,
 ) -> None:
-    """Run an operator, and add its results to `arrays`."""
+    """Run an operator, and add its results to `arrays`. `outs` has any that the caller gives."""
     in_place = False
-    if out is not None:
-        in_place = check_out(out, arrays, may_overwrite)
-        arrays["out"] = out
+    if outs:
+        for name, out in outs.items():
+            in_place |= check_out(out, arrays, may_overwrite)
+            arrays[name] = out
     if "cupy" in sys.modules and any(map(is_on_gpu, arrays.values())):
         from cylos.gpu._backend import backend_for
 
@@ -60,6 +60,10 @@ def execute(
             _run(backend, prepare, settings, arrays, options, in_place, check)
     else:
         _run(_cpu, prepare, settings, arrays, options, in_place, check)
+    if outs:
+        for name, out in outs.items():
+            if arrays[name] is not out:  # it was unaligned or byte-swapped
+                out[...], arrays[name] = arrays[name], out
 
 
 def _run(
@@ -71,14 +75,12 @@ def _run(
     in_place: bool,
     check: bool,
 ) -> None:
-    out, layouts = arrays.get("out"), []
+    layouts = []
     for name, array in arrays.items():
         array = arrays[name] = backend.readable(array)
         layouts.append((name, array.dtype, array.shape, array.strides))
     prepared, steps, checking_steps = _steps_for(backend, prepare, settings, *layouts)
 
-    if out is not None:
-        arrays[prepared.out_name] = arrays["out"]
     for result in prepared.results:
         arrays[result.view.name] = result.allocate(backend.empty)
     check = check and bool(prepared.expected)
@@ -86,8 +88,6 @@ def _run(
         fault = launch(arrays, options, check)
         if fault is not None:
             raise _error(prepared, plan, arrays, *fault)
-    if out is not None and arrays["out"] is not out:  # it was unaligned or byte-swapped
-        out[...], arrays[prepared.out_name] = arrays["out"], out
 
 
 _Steps = list[tuple[Plan, Launcher]]
@@ -99,7 +99,8 @@ def _steps_for(
 ) -> tuple[Prepared, _Steps, _Steps]:
     """Prepare a call. The second list of steps checks everything before it writes anything."""
     views = {layout[0]: View(*layout) for layout in layouts}
-    prepared = prepare(views, views.pop("out", None), *settings)
+    outs = {name: views.pop(name) for name in RESULT_NAMES if name in views}
+    prepared = prepare(views, outs, *settings)
     screen, shares, main = (
         [(plan, backend.launcher(plan))] if plan else []
         for plan in (prepared.screen, prepared.shares, prepared.main)

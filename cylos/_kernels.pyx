@@ -21,8 +21,16 @@ include "kernels/rows.pxi"
 include "kernels/transpose.pxi"
 include "kernels/tiles.pxi"
 include "kernels/softmax.pxi"
+include "kernels/objective.pxi"
+include "kernels/softcap.pxi"
+include "kernels/soft_targets.pxi"
 include "kernels/cross_entropy.pxi"
+include "kernels/passes.pxi"
 include "kernels/classes.pxi"
+
+include "kernels/labelled.pxi"
+include "kernels/nll.pxi"
+include "kernels/multi_margin.pxi"
 include "kernels/softmax_backward.pxi"
 
 include "kernels/sort.pxi"
@@ -33,27 +41,23 @@ cnp.import_array()
 
 ctypedef int (*Driver)(Job* job) except -1 nogil
 
-
-cdef Driver driver_named(str kernel) noexcept:
-    if kernel == "label_shares":
-        return run_label_shares
-    if kernel == "cross_entropy_of_ids":
-        return run_cross_entropy_of_ids
-    if kernel == "cross_entropy_of_probabilities":
-        return run_cross_entropy_of_probabilities
-    if kernel == "softmax":
-        return run_softmax
-    if kernel == "softmax_backward":
-        return run_softmax_backward
-    if kernel == "multilabel_margin":
-        return run_multilabel_margin
-    if kernel == "listed_classes":
-        return run_listed_classes
-    if kernel == "addcmul":
-        return run_addcmul
-    if kernel == "addcdiv":
-        return run_addcdiv
-    return run_elementwise  # of the formula with that name
+# Any other kernel is an elementwise formula.
+DRIVERS = {
+    "addcmul": <size_t>run_addcmul,
+    "addcdiv": <size_t>run_addcdiv,
+    "label_shares": <size_t>run_label_shares,
+    "cross_entropy_of_ids": <size_t>run_cross_entropy_of_ids,
+    "cross_entropy_of_probabilities": <size_t>run_cross_entropy_of_probabilities,
+    "softmax": <size_t>run_softmax,
+    "log_softmax": <size_t>run_log_softmax,
+    "logsumexp": <size_t>run_logsumexp,
+    "nll_of_ids": <size_t>run_nll_of_ids,
+    "multi_margin_of_ids": <size_t>run_multi_margin_of_ids,
+    "softmax_backward": <size_t>run_softmax_backward,
+    "multilabel_margin": <size_t>run_multilabel_margin,
+    "listed_classes": <size_t>run_listed_classes,
+}
+FORMULAS = formula_names()
 
 
 cdef int copy_walk(source, Walk* walk) except -1:
@@ -79,9 +83,10 @@ cdef class Launcher:
     cdef object count_threads
 
     def __cinit__(self, plan, count_threads):
-        self.driver = driver_named(plan.kernel)
-        if self.driver == run_elementwise:
-            self.job.formula = Formula[plan.kernel.upper()]
+        if plan.kernel in DRIVERS:
+            self.driver = <Driver><size_t>DRIVERS[plan.kernel]
+        else:
+            self.driver, self.job.formula = run_elementwise, FORMULAS.index(plan.kernel)
         self.job.wants, self.job.is_double = plan.wants, plan.is_double
         self.job.groups, self.job.group_size = plan.groups, plan.group_size
         self.job.classes, self.job.scale, self.job.divisor = plan.classes, plan.scale, plan.divisor

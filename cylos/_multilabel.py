@@ -45,7 +45,7 @@ def multilabel_margin_loss(input: Array, target: Array, **common: Unpack[Common]
     return Request(_MARGIN, input, target, common)
 
 
-def _prepare_mask(views: Mapping[str, View], out: None, batching: Batching) -> Prepared:
+def _prepare_mask(views: Mapping[str, View], outs: object, batching: Batching) -> Prepared:
     require_real(views)
     batch, views = batching.split(views)
     target = views["target"]
@@ -56,4 +56,4 @@ def _prepare_mask(views: Mapping[str, View], out: None, batching: Batching) -> P
     space = Space(shape, rows, (), len(rows) if target.shape else None)
     walks = plan_walks(space, {Slot.TARGET: target, Slot.GRAD: mask.view})
     plan = Plan("listed_classes", WANTS_GRAD, False, space, walks)
-    return Prepared(plan, (mask,), "", expected=own.expected, batching=batching)
+    return Prepared(plan, (mask,), expected=own.expected, batching=batching)

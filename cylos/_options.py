@@ -1,5 +1,6 @@
 """Checks on scalar options."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -30,6 +31,14 @@ def non_negative(name: str, value: object) -> float:
     number = real_number(name, value)
     if not number >= 0:
         raise ValueError(f"{name} is {number}, expected a non-negative number")
+    return number
+
+
+def finite(name: str, value: object, least: float = -math.inf) -> float:
+    number = real_number(name, value)
+    if not (math.isfinite(number) and number >= least):
+        kind = "number" if least == -math.inf else f"number of at least {least:g}"
+        raise ValueError(f"{name} is {number}, expected a finite {kind}")
     return number
 
 

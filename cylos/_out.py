@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from cylos._arrays import Array, address_of, is_on_gpu
+from cylos._results import argument_name
 
 _MAX_OVERLAP_WORK = 10**6
 
@@ -26,7 +27,7 @@ def check_out(out: Array, arguments: Mapping[str, Array], may_be: Collection[str
             in_place = True
         elif _share_elements(out, array):
             raise ValueError(
-                f"out shares memory with {name}, expected a separate array"
+                f"out shares memory with {argument_name(name)}, expected a separate array"
                 + (f" or exactly {' or '.join(may_be)}" if may_be else "")
             )
     return in_place

@@ -19,6 +19,7 @@ from cylos._views import Shape, View
 # Which results a call wants. A call that wants neither only checks its arguments.
 WANTS_VALUE = 1
 WANTS_GRAD = 2
+WANTS_HESSIAN = 4  # its diagonal, and only with the gradient
 
 Bounds = tuple[float, float]
 
@@ -39,6 +40,7 @@ class Slot(IntEnum):
     VALUE = 7
 
     GRAD = 8
+    HESSIAN = 9
 
 
 _PER_GROUP = (Slot.GRAD_OUTPUT, Slot.DENOMINATOR, Slot.VALUE)
@@ -87,6 +89,7 @@ class Plan:
     divisor: float = 1.0
     least_value: float = -inf
     ignored_label: int | None = None
+    has_options: bool = False  # any that are not 0, for which a GPU needs a heavier kernel
 
     @property
     def groups(self) -> int:

@@ -10,9 +10,9 @@ from cylos._batching import Batching
 from cylos._dtypes import FLOAT64, Dtype
 from cylos._execute import Prepared
 from cylos._families import Arrangement, Family
-from cylos._plan import WANTS_GRAD, WANTS_VALUE, Plan, Slot, Space, plan_walks
+from cylos._plan import WANTS_GRAD, WANTS_HESSIAN, WANTS_VALUE, Plan, Slot, Space, plan_walks
 from cylos._results import Result, new_result, result_or_out
-from cylos._views import Shape, View, memory_order, require_real, without
+from cylos._views import Shape, View, memory_order, order_without, require_real, without
 
 
 class _Problem(NamedTuple):
@@ -34,8 +34,12 @@ class _Problem(NamedTuple):
 
     @property
     def sample_order(self) -> Shape:
-        axes = without(tuple(range(len(self.input_shape))), self.own.row_axis)
-        return tuple(axes.index(axis) for axis in self.order if axis in axes)
+        return order_without(self.order, self.own.row_axis)
+
+    @property
+    def mean_count(self) -> int:
+        """What an unweighted mean divides by."""
+        return prod(self.sample_shape[: self.own.counted_axes])
 
     def per_sample(self, view: View) -> View:
         """Repeat a view of the unreduced loss's shape over the input's."""
@@ -55,12 +59,13 @@ class _Problem(NamedTuple):
         kept = (*range(first), *(axis for axis in axes if axis not in summed))
         space = Space(self.batch + self.input_shape, kept, summed, class_axis)
         is_double = self.float_type == FLOAT64
-        return Plan(own.kernel, 0, is_double, space, (), ignored_label=own.ignored_label)
+        plan = Plan(own.kernel, 0, is_double, space, ())
+        return replace(plan, ignored_label=own.ignored_label, has_options=own.has_options)
 
 
 def prepare_loss(
     views: Mapping[str, View],
-    out: View | None,
+    outs: Mapping[str, View],
     family: Family,
     settings: tuple[Any, ...],
     batching: Batching,
@@ -72,7 +77,7 @@ def prepare_loss(
     operands = own.operands | _common_operands(problem, reduction)
     plan = problem.blank_plan(reduced=reduction != "none")
     screen = replace(plan, walks=plan_walks(plan.space, operands, own.bounds))
-    written, results = _plan_results(problem, out, wants, reduction)
+    written, results = _plan_results(problem, outs, wants, reduction)
 
     shares, divisor = None, own.divisor
     if reduction == "mean" and Slot.DENOMINATOR not in operands:
@@ -81,13 +86,12 @@ def prepare_loss(
             operands[Slot.DENOMINATOR] = problem.per_example(denominator.view)
             results.append(denominator)
         else:
-            divisor *= prod(problem.sample_shape)
+            divisor *= problem.mean_count
 
     walks = plan_walks(plan.space, operands | written, own.bounds)
     return Prepared(
         replace(plan, wants=wants, walks=walks, divisor=divisor),
         tuple(results),
-        "grad" if wants & WANTS_GRAD else "value",
         shares,
         screen if own.expected else None,
         own.expected,
@@ -97,14 +101,14 @@ def prepare_loss(
 
 def prepare_denominator(
     views: Mapping[str, View],
-    out: None,
+    outs: object,
     family: Family,
     settings: tuple[Any, ...],
     batching: Batching,
 ) -> Prepared:
     problem = _line_up(views, family, settings, batching)
     plan, result = _plan_shares(problem, problem.own.operands | _common_operands(problem, "mean"))
-    return Prepared(plan, (result,), "", expected=problem.own.expected, batching=batching)
+    return Prepared(plan, (result,), expected=problem.own.expected, batching=batching)
 
 
 def _line_up(
@@ -135,21 +139,23 @@ def _common_operands(problem: _Problem, reduction: str) -> dict[Slot, View]:
 
 
 def _plan_results(
-    problem: _Problem, out: View | None, wants: int, reduction: str
+    problem: _Problem, outs: Mapping[str, View], wants: int, reduction: str
 ) -> tuple[dict[Slot, View], list[Result]]:
     """Return where the kernel writes, and which of those arrays have to be allocated."""
     written, batch = {}, problem.batch
     results: list[Result] = []
     computing = _dtypes.computing_dtype(problem.float_type)
-    if wants & WANTS_GRAD:
-        grad = new_result("grad", problem.float_type, batch, problem.input_shape, problem.order)
-        written[Slot.GRAD], results = result_or_out(grad, out, also=computing)
-        out = None
+    for wanted, slot in (WANTS_GRAD, Slot.GRAD), (WANTS_HESSIAN, Slot.HESSIAN):
+        if wants & wanted:
+            layout = batch, problem.input_shape, problem.order
+            derivative = new_result(slot.name.lower(), problem.float_type, *layout)
+            written[slot], allocated = result_or_out(derivative, outs, also=computing)
+            results += allocated
     if wants & WANTS_VALUE and reduction == "none":
         value = new_result("value", computing, batch, problem.sample_shape, problem.sample_order)
-        view, allocated = result_or_out(value, out)
+        view, allocated = result_or_out(value, outs)
         written[Slot.VALUE], results = problem.per_sample(view), results + allocated
-    elif out is not None:
+    elif "value" in outs:
         raise ValueError(
             f"out is given with reduction={reduction!r}, expected reduction='none' "
             "or a gradient method"
@@ -174,7 +180,7 @@ def _plan_shares(problem: _Problem, operands: Mapping[Slot, View]) -> tuple[Plan
     space = plan.space._replace(summed=tuple(varying) if samples else plan.space.summed)
     if Slot.TARGET not in read:
         space = space._replace(class_axis=None)
-    repeats = samples and samples // prod(space.shape[axis] for axis in space.summed)
+    repeats = samples and problem.mean_count / prod(space.shape[axis] for axis in space.summed)
     result = new_result("denominator", FLOAT64, problem.batch)
     walks = plan_walks(space, read | {Slot.VALUE: problem.per_example(result.view)})
     kernel = "label_shares" if Slot.TARGET in read else "one"

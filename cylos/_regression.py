@@ -6,11 +6,14 @@ from cylos._arrays import Array
 from cylos._evaluate import Request
 from cylos._families import Elementwise
 from cylos._loss import Common, define_loss
-from cylos._options import non_negative, positive
+from cylos._options import fraction, non_negative, positive
 
 _SQUARED_ERROR = Elementwise("squared_error", mean_divides_by_weight=True)
+_ABSOLUTE_ERROR = Elementwise("absolute_error", mean_divides_by_weight=True)
 _HUBER = Elementwise("huber")
 _SMOOTH_L1 = Elementwise("smooth_l1")
+_LOG_COSH = Elementwise("log_cosh")
+_PINBALL = Elementwise("pinball")
 
 
 @define_loss
@@ -65,3 +68,45 @@ def smooth_l1_loss(
     array([0.25, 2.  ])
     """
     return Request(_SMOOTH_L1, input, target, common, {}, (non_negative("beta", beta),))
+
+
+@define_loss
+def l1_loss(
+    input: Array, target: Array, *, weight: Array | None = None, **common: Unpack[Common]
+) -> Request:
+    """Absolute error: |input - target|.
+
+    weight
+        Multiplies each element's loss, and broadcasts to `input`.
+        A mean divides by the summed weights.
+
+    >>> cylos.l1_loss.value_and_grad([1.0, -2.0], [0.0, 1.0])
+    (np.float64(2.0), array([ 0.5, -0.5]))
+    """
+    return Request(_ABSOLUTE_ERROR, input, target, common, {"weight": weight})
+
+
+@define_loss
+def log_cosh_loss(input: Array, target: Array, **common: Unpack[Common]) -> Request:
+    """log(cosh(d)) of d = input - target: about d^2 / 2 near 0, and |d| - log(2) far from it.
+
+    >>> cylos.log_cosh_loss([1e-10, 1000.0], [0, 0], reduction="none")
+    array([5.00000000e-21, 9.99306853e+02])
+    """
+    return Request(_LOG_COSH, input, target, common)
+
+
+@define_loss
+def pinball_loss(
+    input: Array, target: Array, *, quantile: float = 0.5, **common: Unpack[Common]
+) -> Request:
+    """Quantile loss of d = input - target: max((1 - quantile) d, -quantile d).
+
+    quantile
+        The quantile of the targets that minimises the loss, in [0, 1].
+
+    >>> cylos.pinball_loss([0.0, 2.0], [1.0, 1.0], quantile=0.75, reduction="none")
+    array([0.75, 0.25])
+    """
+    quantile = fraction("quantile", quantile)
+    return Request(_PINBALL, input, target, common, {}, (quantile, 1 - quantile))

@@ -1,11 +1,23 @@
 """The arrays that a call returns: their layout before the call, and their allocation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from cylos._arrays import Array
 from cylos._dtypes import Dtype
 from cylos._views import Shape, View, dense_strides
+
+# The results that `out` may stand in for.
+RESULT_NAMES = ("value", "grad", "hessian", "result")
+
+
+def argument_name(name: str) -> str:
+    """Return what the caller knows an array as."""
+    return "out" if name in RESULT_NAMES else name
+
+
+def outs_for(name: str, out: Array | None) -> dict[str, Array] | None:
+    return None if out is None else {name: out}
 
 
 class Result(NamedTuple):
@@ -37,10 +49,10 @@ def new_result(
 
 
 def result_or_out(
-    result: Result, out: View | None, also: Dtype | None = None
+    result: Result, outs: Mapping[str, View], also: Dtype | None = None
 ) -> tuple[View, list[Result]]:
     """Return where the result goes, and what is left to allocate. `out` may have dtype `also`."""
-    view, batch = result.view, result.batch
+    view, batch, out = result.view, result.batch, outs.get(result.view.name)
     if out is None:
         return view, [result]
     if out.shape != batch + view.shape:

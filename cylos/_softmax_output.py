@@ -8,11 +8,12 @@ from typing import Any, Literal
 from cylos import _dtypes, _options
 from cylos._arrays import Array, address_of, as_array
 from cylos._execute import Prepared, Preparer, execute
-from cylos._families import class_axis, label_as_read
+from cylos._families import label_as_read
 from cylos._out import check_out
-from cylos._plan import WANTS_GRAD, WANTS_VALUE, Plan, Slot, Space, plan_walks
-from cylos._results import Result, new_result, result_or_out
-from cylos._views import Shape, View, memory_order, require_real, require_same_shape, without
+from cylos._plan import WANTS_VALUE, Plan, Slot, plan_walks
+from cylos._results import Result, new_result, outs_for
+from cylos._softmax import plan_like_first, prepare_rows
+from cylos._views import Shape, View, require_same_shape, without
 
 _NORMALIZATIONS = ("null", "batch", "valid")
 
@@ -41,7 +42,7 @@ def softmax_output(
     """
     arrays = {"data": as_array("data", data)}
     shape, axis = _as_seen("data", arrays["data"].shape, multi_output, preserve_shape)
-    return _execute_as(shape, _prepare_forward, (axis,), arrays, out)
+    return _execute_as(shape, prepare_rows, ("softmax", axis), arrays, out)
 
 
 def softmax_output_backward(
@@ -136,7 +137,7 @@ def _execute_as(
     """Run with the first array, grad_output and `out` reshaped, by a copy if need be."""
     name, first = next(iter(arrays.items()))
     if shape == first.shape:
-        execute(prepare, settings, arrays, options, out, [name], check)
+        execute(prepare, settings, arrays, options, outs_for("result", out), [name], check)
         return arrays["result"]
     if out is not None:
         check_out(out, arrays, [name])
@@ -145,7 +146,7 @@ def _execute_as(
             raise ValueError(f"{key} has shape {array.shape}, expected {first.shape}")
     arrays |= {key: arrays[key].reshape(shape) for key in (name, "grad_output") if key in arrays}
     flat_out = None if out is None else out.reshape(shape)
-    execute(prepare, settings, arrays, options, flat_out, [name], check)
+    execute(prepare, settings, arrays, options, outs_for("result", flat_out), [name], check)
     result = arrays["result"].reshape(first.shape)
     if out is not None and address_of(result) != address_of(out):
         out[...] = result
@@ -153,47 +154,34 @@ def _execute_as(
 
 
 def _plan_for(
-    kernel: str, views: Mapping[str, View], out: View | None, axis: int | None
+    kernel: str, views: Mapping[str, View], outs: Mapping[str, View], axis: int | None
 ) -> tuple[Plan, dict[Slot, View], list[Result]]:
-    """Return a plan with no walks yet, the operands that every pass has, and the result."""
-    require_real(views)
-    first = next(iter(views.values()))
-    dtype, order = _dtypes.float_dtype(first.name, first.dtype), memory_order(first)
-    if axis is not None:
-        class_axis(first, axis)
-    result = new_result("result", dtype, (), first.shape, order)
-    written, results = result_or_out(result, out, also=_dtypes.computing_dtype(dtype))
-    operands = {Slot.INPUT: first, Slot.GRAD: written}
+    """Return a backward plan with no walks yet, its operands but for the labels, and its result."""
+    plan, operands, results = plan_like_first(kernel, views, outs, axis)
+    first = operands[Slot.INPUT]
+    operands[Slot.GRAD_OUTPUT] = views["grad_scale"].broadcast_to(first.shape, "")
     if "grad_output" in views:
         require_same_shape(views["grad_output"], first)
-        operands[Slot.WEIGHT] = views["grad_output"]
-    if "grad_scale" in views:
-        operands[Slot.GRAD_OUTPUT] = views["grad_scale"].broadcast_to(first.shape, "")
-    space = Space(first.shape, (), tuple(a for a in order if a != axis), axis)
-    return Plan(kernel, WANTS_GRAD, dtype == _dtypes.FLOAT64, space, ()), operands, results
+        operands[Slot.WEIGHT if axis is None else Slot.EXTRA] = views["grad_output"]
+    return plan, operands, results
 
 
-def _prepare_forward(views: Mapping[str, View], out: View | None, axis: int) -> Prepared:
-    plan, operands, results = _plan_for("softmax", views, out, axis)
-    return Prepared(replace(plan, walks=plan_walks(plan.space, operands)), (*results,), "result")
-
-
-def _prepare_difference(views: Mapping[str, View], out: View | None) -> Prepared:
+def _prepare_difference(views: Mapping[str, View], outs: Mapping[str, View]) -> Prepared:
     # output - label is half the gradient of their squared error.
-    plan, operands, results = _plan_for("squared_error", views, out, None)
+    plan, operands, results = _plan_for("squared_error", views, outs, None)
     walks = plan_walks(plan.space, operands | {Slot.TARGET: views["label"]})
-    return Prepared(replace(plan, walks=walks, divisor=2), (*results,), "result")
+    return Prepared(replace(plan, walks=walks, divisor=2), (*results,))
 
 
 def _prepare_backward(
     views: Mapping[str, View],
-    out: View | None,
+    outs: Mapping[str, View],
     axis: int,
     ignore_label: int,
     use_ignore: bool,
     normalization: str,
 ) -> Prepared:
-    plan, operands, results = _plan_for("softmax_backward", views, out, axis)
+    plan, operands, results = _plan_for("softmax_backward", views, outs, axis)
     shape = plan.space.shape
     labels = operands[Slot.TARGET] = views["label"].repeat_along(axis, shape)
     ignored = label_as_read(ignore_label, labels.dtype)
@@ -216,4 +204,4 @@ def _prepare_backward(
     ignoring = f" or ignore_label, {ignore_label}" if use_ignore else ""
     expected = {"label": f"a whole class id in [0, {shape[axis]}){ignoring}"}
     main = replace(plan, walks=plan_walks(plan.space, operands))
-    return Prepared(main, (*results,), "result", shares, screen, expected)
+    return Prepared(main, (*results,), shares, screen, expected)

@@ -64,6 +64,11 @@ def memory_order(view: View) -> Shape:
     return tuple(next(ranked) if axis in moving else axis for axis in range(len(view.shape)))
 
 
+def order_without(order: Shape, axis: int | None) -> Shape:
+    """Return the memory order of an array that lacks one of these axes."""
+    return order if axis is None else tuple(a - (a > axis) for a in order if a != axis)
+
+
 def dense_strides(shape: Shape, order: Sequence[int], itemsize: int) -> Shape:
     strides = [0] * len(shape)
     for axis in reversed(order):

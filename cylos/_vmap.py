@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from cylos._batching import Batching
+from cylos._linear import LinearLoss
 from cylos._loss import AnyLoss, Loss
 from cylos._options import optional_integer
 
@@ -26,6 +27,8 @@ def vmap(loss: AnyLoss, in_axes: InAxes = 0) -> AnyLoss:
     """
     if not isinstance(loss, Loss):
         raise TypeError(f"loss is {loss!r}, expected one of cylos's losses")
+    if isinstance(loss, LinearLoss):
+        raise TypeError(f"loss is {loss!r}, expected a loss of two arrays")
     if isinstance(in_axes, tuple | list):
         if len(in_axes) != 2:
             raise ValueError(f"in_axes is {in_axes}, expected a pair, for input and target")

@@ -14,11 +14,12 @@ from cylos._loss import Loss
 
 
 def test_the_table_lists_every_loss():
-    assert set(LOSSES) == {name for name in cylos.__all__ if isinstance(getattr(cylos, name), Loss)}
+    losses = {name for name in cylos.__all__ if isinstance(getattr(cylos, name), Loss)}
+    assert losses == {*LOSSES, "linear_cross_entropy"}
 
 
 def test_signatures_and_help_show_each_losss_own_options(entry):
-    own = {*entry.options, *entry.arrays, *(["axis"] if entry.over_classes else [])}
+    own = {*entry.options, *entry.arrays, *(["axis"] if entry.has_axis else [])}
     shared = {"input", "target", "reduction", "sample_weight", "check"}
     for method, more in [
         (entry.loss, {"denominator", "out"}),

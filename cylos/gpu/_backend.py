@@ -10,6 +10,7 @@ import numpy as np
 from cylos._arrays import Array, cupy_module
 from cylos._dtypes import Dtype
 from cylos._plan import Plan, Slot
+from cylos._results import RESULT_NAMES, argument_name
 from cylos._views import Shape
 from cylos.gpu._job import job_for, set_data
 from cylos.gpu._launches import Launch, Limits, launches_for
@@ -25,10 +26,10 @@ def backend_for(arrays: Mapping[str, Array]) -> "Backend":
     places = {
         name: "the host" if isinstance(array, np.ndarray) else f"GPU {array.device.id}"
         for name, array in arrays.items()
-        if array.ndim or name == "out" or not isinstance(array, np.ndarray)
+        if array.ndim or name in RESULT_NAMES or not isinstance(array, np.ndarray)
     }
     if len(set(places.values())) > 1:
-        found = ", ".join(f"{name} on {place}" for name, place in places.items())
+        found = ", ".join(f"{argument_name(name)} on {place}" for name, place in places.items())
         raise TypeError(f"found {found}, expected all arrays on one device")
     return _backend_of(arrays[next(iter(places))].device.id)
 
@@ -80,13 +81,13 @@ _backend_of = cache(Backend)
 class _Launcher:
     def __init__(self, backend: Backend, plan: Plan) -> None:
         self._backend, self._plan, self._job = backend, plan, job_for(plan)
-        self._launches = [launches_for(plan, flag, backend.limits) for flag in (False, True)]
+        self._launches = launches_for(plan, backend.limits)
 
     def __call__(
         self, arrays: dict[str, Array], options: tuple[float, ...], check: bool
     ) -> tuple[int, int] | None:
         """Run the plan. Only `check` makes this wait for the device, to learn of a bad value."""
-        launches = self._launches[bool(options and options[0])]
+        launches = self._launches
         if not launches:
             return None
         job = self._job.copy()

@@ -6,13 +6,19 @@ Every choice depends on the plan and the device model alone, so results repeat b
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cylos._plan import WANTS_GRAD, WANTS_VALUE, Plan, Slot, Space, Walk
+from cylos._plan import WANTS_GRAD, WANTS_HESSIAN, WANTS_VALUE, Plan, Slot, Space, Walk
 from cylos.gpu._source import MOST_THREADS, Kernel
 
 WARP = 32
 PACK_BYTES = 16
 REDUCTION_BYTES = 256  # of shared memory
 _C_TYPES = {"float16": "__half", "bfloat16": "__nv_bfloat16", "float32": "float"}
+_FORMULAS = ("formulas", "formulas/regression", "formulas/binary", "formulas/likelihood")
+_ONE_PASS = {  # kernels over rows with a class id each, and their files
+    "softmax_backward": "softmax_backward",
+    "nll_of_ids": "nll",
+    "multi_margin_of_ids": "multi_margin",
+}
 _MEASURE, _MERGE, _DIFFERENTIATE = range(3)
 
 
@@ -43,8 +49,8 @@ class Launch(NamedTuple):
         return self._replace(fields=self.fields | fields)
 
 
-def launches_for(plan: Plan, has_options: bool, limits: Limits) -> list[Launch]:
-    """Return the launches in order. `has_options` tells whether the first option is not 0."""
+def launches_for(plan: Plan, limits: Limits) -> list[Launch]:
+    """Return the launches in order."""
     if plan.groups == 0:
         return []
     walks = {walk.slot: walk for walk in plan.walks}
@@ -55,8 +61,10 @@ def launches_for(plan: Plan, has_options: bool, limits: Limits) -> list[Launch]:
     elif plan.kernel == "label_shares":
         kernel = Kernel(("rows",), f"label_shares<{_c_type(plan, None)}>(job)")
         launches = [_spread(plan, kernel, 1, limits.block, limits.packs_per_thread, limits)]
+    elif plan.kernel in _ONE_PASS:
+        launches = [_one_pass(plan, walks[Slot.INPUT], limits)]
     elif plan.space.class_axis is not None:
-        launches = _over_classes(plan, walks[Slot.INPUT], has_options, limits)
+        launches = _over_classes(plan, walks[Slot.INPUT], limits)
     else:
         launches = [_elementwise(plan, walks, limits)]
     for launch in launches:
@@ -101,7 +109,7 @@ def _in_strips(plan: Plan, kernel: Kernel, walk: Walk | None, limits: Limits) ->
 
 
 def _elementwise(plan: Plan, walks: dict[Slot, Walk], limits: Limits) -> Launch:
-    varying = {Slot.WEIGHT, Slot.SAMPLE_WEIGHT, Slot.EXTRA} & walks.keys()
+    varying = {Slot.WEIGHT, Slot.SAMPLE_WEIGHT, Slot.EXTRA, Slot.HESSIAN} & walks.keys()
     if plan.group_size == 1:  # every element has a scale of its own, unless they are all alike
         scales = {Slot.GRAD_OUTPUT, Slot.DENOMINATOR} & walks.keys()
         varying |= {slot for slot in scales if any(stride for _, stride in walks[slot].axes)}
@@ -115,7 +123,7 @@ def _elementwise_kernel(formula: str, c_type: str, is_plain: bool) -> Kernel:
     call = f"elementwise<{arguments}>(job, [](auto arguments) {{ return {formula}(arguments); }})"
     # More resident threads keep more loads in flight, but leave each fewer registers.
     resident = {"float": 4, "double": 2}.get(c_type, 3) if is_plain else 2
-    return Kernel(("formulas", "elementwise"), call, (Limits.block, resident))
+    return Kernel((*_FORMULAS, "elementwise"), call, (Limits.block, resident))
 
 
 def _arithmetic(plan: Plan, result: Walk, limits: Limits) -> Launch:
@@ -142,13 +150,17 @@ def _team_for_rows(plan: Plan, input: Walk, limits: Limits) -> tuple[int, int]:
     return block, block
 
 
-def _over_classes(plan: Plan, input: Walk, smooths: bool, limits: Limits) -> list[Launch]:
+def _one_pass(plan: Plan, input: Walk, limits: Limits) -> Launch:
+    team, block = _team_for_rows(plan, input, limits)
+    if plan.kernel == "nll_of_ids" and not plan.wants & WANTS_GRAD:
+        team, block = 1, limits.block  # only the label's score is read
+    kernel = Kernel(("rows", _ONE_PASS[plan.kernel]), f"{plan.kernel}<{_c_type(plan, input)}>(job)")
+    return _spread(plan, kernel, team, block, 1, limits)
+
+
+def _over_classes(plan: Plan, input: Walk, limits: Limits) -> list[Launch]:
     c_type, rows = _c_type(plan, input), plan.groups * plan.group_size
     team, block = _team_for_rows(plan, input, limits)
-    if plan.kernel == "softmax_backward":
-        kernel = Kernel(("rows", "softmax_backward"), f"softmax_backward<{c_type}>(job)")
-        return [_spread(plan, kernel, team, block, 1, limits)]
-
     shortest = limits.shortest_segment * (1 if team == 1 else 8)
     wanted = limits.busy_threads // max(rows * team, 1)
     segments = max(1, min(wanted, plan.classes // shortest, limits.most_segments))
@@ -160,19 +172,22 @@ def _over_classes(plan: Plan, input: Walk, smooths: bool, limits: Limits) -> lis
     cached = min(packs, room) if team > WARP else 0
     shared_bytes = REDUCTION_BYTES + cached * PACK_BYTES * block
 
-    targets = {
-        "softmax": "NO_TARGETS",
-        "cross_entropy_of_ids": "SMOOTHED_IDS" if smooths else "IDS",
+    is_adjusted = plan.has_options or plan.wants & WANTS_HESSIAN
+    goal = {
+        "softmax": "SOFTMAX",
+        "logsumexp": "SOFTMAX",
+        "log_softmax": "LOG_SOFTMAX",
+        "cross_entropy_of_ids": "ADJUSTED_IDS" if is_adjusted else "IDS",
         "cross_entropy_of_probabilities": "PROBABILITIES",
     }[plan.kernel]
-    kernel = _class_kernel(c_type, targets, is_split=segments > 1 and rows > 0)
+    kernel = _class_kernel(c_type, goal, is_split=segments > 1 and rows > 0)
     if segments == 1 or rows == 0:
         launch = _spread(plan, kernel, team, block, 1, limits)
         return [launch.with_fields(cached_packs=cached)._replace(shared_bytes=shared_bytes)]
 
     every_segment = Space((rows * segments,), kept=(0,))
     by_segment = _spread(replace(plan, space=every_segment), kernel, team, block, 1, limits)
-    by_segment = by_segment.with_fields(wants=plan.wants & WANTS_GRAD)
+    by_segment = by_segment.with_fields(wants=plan.wants & ~WANTS_VALUE)
     rounds = [
         by_segment.with_fields(round=_MEASURE, cached_packs=cached)._replace(
             shared_bytes=shared_bytes
@@ -189,10 +204,10 @@ def _over_classes(plan: Plan, input: Walk, smooths: bool, limits: Limits) -> lis
     ]
 
 
-def _class_kernel(c_type: str, targets: str, is_split: bool) -> Kernel:
-    call = f"{'split' if is_split else 'whole'}_rows<{c_type}, {targets}>(job)"
+def _class_kernel(c_type: str, goal: str, is_split: bool) -> Kernel:
+    call = f"{'split' if is_split else 'whole'}_rows<{c_type}, {goal}>(job)"
     # With two blocks to a multiprocessor, one loads its row while the other computes.
-    is_light = targets in ("NO_TARGETS", "IDS") and c_type != "double" and not is_split
+    is_light = goal in ("SOFTMAX", "LOG_SOFTMAX", "IDS") and c_type != "double" and not is_split
     return Kernel(("rows", "cross_entropy"), call, (MOST_THREADS, 2 if is_light else 1))
 
 

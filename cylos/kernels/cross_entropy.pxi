@@ -1,100 +1,45 @@
 # The mathematics of softmax cross-entropy, a tile at a time.
 #
 # Class j has a coefficient c[j]: its smoothed target probability times its weight. With
-# mass = sum(c) and spread = sum(c * (peak - x)),
+# mass = sum(c), spread = sum(c * (peak - x)), total = 1 + excess and p = e / total,
 #
-#     loss    = mass * log1p(excess) + spread
-#     grad[j] = ((mass * e[j] - c[j]) - c[j] * excess) / (1 + excess)
+#     loss       = mass * log1p(excess) + spread + z_loss * logsumexp^2
+#     pull       = mass + 2 * z_loss * logsumexp
+#     grad[j]    = ((pull * e[j] - c[j]) - c[j] * excess) / total
+#     hessian[j] = p[j] * (pull * (1 - p[j]) + 2 * z_loss * p[j])
 #
-# A plain class id has one coefficient that is not 0, and needs no tile of them.
-
-# With neither ids nor dense targets, the "gradient" is the softmax itself.
-ctypedef struct Targets:
-    bint are_ids
-    bint are_dense  # probabilities, or smoothed ids
-    double smoothing
+# A class id's own coefficient is kept apart from the soft ones, which a plain id lacks.
 
 
-cdef inline void weigh_coefficients(
-    const Job* job, const Targets* targets, const Tile* part, real* coefficients
-) noexcept nogil:
-    """Turn the probabilities in `coefficients` (zeros for ids) into smoothed, weighted ones."""
-    cdef real[BLOCK] weights
-    cdef real kept = <real>(1 - targets.smoothing), shared = <real>(targets.smoothing / job.classes)
-    cdef index i, used = part.lines * LANES if part.across else part.classes
-    if shared != 0:
-        for i in range(used):
-            coefficients[i] = coefficients[i] * kept + shared
-    if has(job, WEIGHT):
-        load_tile(operand_in(job, WEIGHT), part, &weights[0], <real>0)
-        for i in range(used):
-            coefficients[i] = times(coefficients[i], weights[i])
+cdef inline real label_coefficient(const Job* job, const real* table) noexcept nogil:
+    return times(<real>(1 - objective_of(job).smoothing), table[LABEL_WEIGHT])
 
 
-cdef void load_probabilities(
-    const Job* job, Task* task, const Tile* part, const real* table, real* into
-) noexcept nogil:
-    cdef const Operand* target = operand_in(job, TARGET)
-    cdef real[LANES] weights
-    cdef index line, lane, row, label
-    load_tile(target, part, into, <real>0)
-    if not any_outside(target.walk, into, part.lines * LANES):
-        return
-    to_lanes(part, table + ROW_WEIGHT, &weights[0])
-    for line in range(part.lines):
-        lane = poison_outside(target.walk, into, &weights[0], LANES, into)
-        if lane >= 0:
-            row = lane if part.across else 0
-            label = line if part.across else line * LANES + lane
-            report(task, TARGET, (part.row + row) * job.classes + part.first_class + label)
-        into += LANES
-
-
-cdef void load_coefficients(
-    const Job* job,
-    Task* task,
-    const Targets* targets,
-    const Tile* tile,
-    const int64_t* labels,
-    const real* table,
-    real* coefficients,
-) noexcept nogil:
-    cdef real kept = <real>(1 - targets.smoothing)
-    cdef real[LANES] hard
-    cdef index first = 0, r
-    cdef Tile part
-    while first < tile.lines:
-        part = part_of(tile, first)
-        if targets.are_ids:
-            fill(coefficients + first * LANES, part.lines * LANES, <real>0)
-        else:
-            load_probabilities(job, task, &part, table, coefficients + first * LANES)
-        weigh_coefficients(job, targets, &part, coefficients + first * LANES)
-        first += part.lines
-    if targets.are_ids:
-        for r in range(LANES if tile.across else 1):
-            hard[r] = -times(kept, table[LABEL_WEIGHT + r])
-        subtract_at_labels(tile, labels, coefficients, <real>0, &hard[0])
-
-
-cdef void measure_dense(
-    const Tile* tile, const real* logits, const real* coefficients, real* table
+cdef void measure_soft_targets(
+    const Job* job, Task* task, const Tile* tile, const real* logits, real* table, Lookahead ahead
 ) noexcept nogil:
     """Find each row's mass and spread."""
-    cdef real[LANES] peak, mass, mass_total, mass_carry, spread, spread_total, spread_carry
-    cdef index line, i, at
-    to_lanes(tile, table + PEAK, &peak[0])
+    cdef real[LANES] origin, mass, mass_total, mass_carry, spread, spread_total, spread_carry
+    cdef real* coefficients = scratch_coefficients(task, table)
+    cdef index first = 0, line, i, at
+    cdef Tile part
+    origins_to_lanes(tile, table + PEAK, &origin[0])
     for i in range(LANES):
         mass[i] = mass_total[i] = mass_carry[i] = 0
         spread[i] = spread_total[i] = spread_carry[i] = 0
-    for line in range(tile.lines):
-        for i in range(LANES):
-            at = line * LANES + i
-            mass[i] += coefficients[at]
-            spread[i] += times(coefficients[at], gap_below(peak[i], logits[at]))
-        if line % RUN_LINES == RUN_LINES - 1:
-            add_line(&mass_total[0], &mass_carry[0], &mass[0])
-            add_line(&spread_total[0], &spread_carry[0], &spread[0])
+    while first < tile.lines:
+        part = part_of(tile, first)
+        load_coefficients(job, task, &part, table, True, coefficients)
+        for line in range(part.lines):
+            request_line(&ahead, sizeof(real))
+            for i in range(LANES):
+                at = line * LANES + i
+                mass[i] += coefficients[at]
+                spread[i] += times(coefficients[at], origin[i] - logits[at])
+            if (first + line) % RUN_LINES == RUN_LINES - 1:
+                add_line(&mass_total[0], &mass_carry[0], &mass[0])
+                add_line(&spread_total[0], &spread_carry[0], &spread[0])
+        first, logits = first + part.lines, logits + part.lines * LANES
     for i in range(LANES):
         mass[i] += settle(mass_total[i], mass_carry[i])
         spread[i] += settle(spread_total[i], spread_carry[i])
@@ -103,26 +48,28 @@ cdef void measure_dense(
 
 
 cdef void measure_labels(
-    const Tile* tile, const real* logits, const int64_t* labels, real* table
+    const Job* job, const Tile* tile, const real* logits, const int64_t* labels, real* table
 ) noexcept nogil:
-    """Find each row's mass and spread, when only its label has a coefficient."""
+    """Add each row's label to its mass and spread."""
     cdef real[LANES] picked
     cdef real mass
     cdef index r
     pick_labels(tile, labels, logits, &picked[0])
     for r in range(tile.rows):
-        mass = table[LABEL_WEIGHT + r]
+        mass = label_coefficient(job, table + r)
         mass = mass if has_class(tile, labels[r]) else <real>0
-        table[MASS + r] = mass
-        table[SPREAD + r] = times(mass, gap_below(table[PEAK + r], picked[r]))
+        table[MASS + r] += mass
+        table[SPREAD + r] += times(mass, origin_for(table[PEAK + r]) - picked[r])
 
 
-cdef void find_losses(real* table) noexcept nogil:
-    cdef real excess, loss
+cdef void find_losses(const Job* job, real* table) noexcept nogil:
+    cdef real z_loss = <real>objective_of(job).z_loss, log_total, normaliser, loss
     cdef index r
     for r in range(LANES):
-        excess = defined_excess(table[PEAK + r], table[EXCESS + r])
-        loss = table[MASS + r] * log1p_finite(excess) + table[SPREAD + r]
+        log_total = log1p_finite(defined_excess(table[PEAK + r], table[EXCESS + r]))
+        normaliser = table[PEAK + r] + log_total
+        loss = table[MASS + r] * log_total + table[SPREAD + r]
+        loss += times(z_loss, normaliser * normaliser)
         table[ROW_LOSS + r] = times(table[ROW_WEIGHT + r], loss)
 
 
@@ -137,14 +84,81 @@ cdef void find_factors(const Tile* tile, bint with_mass, real* table) noexcept n
         table[ROW_FACTOR + r] = times(scale, (mass if with_mass else <real>1) / total)
 
 
-cdef void subtract_dense(
-    const Tile* tile, real* exps, const real* coefficients, const real* table
+cdef void find_pulls(const Job* job, const Tile* tile, real* table) noexcept nogil:
+    cdef real twice_z_loss = <real>(2 * objective_of(job).z_loss)
+    cdef index r
+    for r in range(tile.rows):
+        table[PULL + r] = table[MASS + r]
+    for r in range(tile.rows if twice_z_loss != 0 else 0):
+        table[PULL + r] += twice_z_loss * log_sum_exp(table + r)
+
+
+cdef void find_curvatures(
+    const Job* job, const Tile* part, const real* exps, const real* table, Unaliased into
 ) noexcept nogil:
-    cdef real[LANES] mass, excess
-    cdef index line, i, at
-    to_lanes(tile, table + MASS, &mass[0])
-    to_lanes(tile, table + EXCESS, &excess[0])
-    for line in range(tile.lines):
+    """The Hessian's diagonal, times the total."""
+    cdef real twice_z_loss = <real>(2 * objective_of(job).z_loss), e, others
+    cdef real[LANES] pull, excess, inverse
+    cdef index line, i
+    to_lanes(part, table + PULL, &pull[0])
+    to_lanes(part, table + EXCESS, &excess[0])
+    for i in range(LANES):
+        inverse[i] = <real>1 / (<real>1 + excess[i])
+    for line in range(part.lines):
         for i in range(LANES):
-            at = line * LANES + i
-            exps[at] = (mass[i] * exps[at] - coefficients[at]) - coefficients[at] * excess[i]
+            e = exps[line * LANES + i]
+            others = (<real>1 - e) + excess[i]
+            (<real*>into)[line * LANES + i] = e * inverse[i] * (pull[i] * others + twice_z_loss * e)
+
+
+cdef void subtract_coefficients(
+    const Job* job,
+    const Tile* part,
+    const int64_t* labels,
+    const real* soft,
+    const real* table,
+    Unaliased exps,
+) noexcept nogil:
+    """Turn the exponentials into the gradient, times the total."""
+    cdef real[LANES] pull, excess, own, lines
+    cdef real c
+    cdef index at, i
+    cdef int line
+    to_lanes(part, table + PULL, &pull[0])
+    to_lanes(part, table + EXCESS, &excess[0])
+    to_lanes(part, table + LABEL_WEIGHT, &own[0])
+    find_lines(part, labels, &lines[0])
+    for i in range(LANES):
+        own[i] = times(<real>(1 - objective_of(job).smoothing), own[i])
+    for line in range(<int>part.lines):
+        for i in range(LANES):
+            at = <index>line * LANES + i
+            c = own[i]
+            c = soft[at] + (c if lines[i] == line else <real>0)
+            (<real*>exps)[at] = (pull[i] * (<real*>exps)[at] - c) - c * excess[i]
+
+
+cdef void write_derivatives(
+    const Job* job, Task* task, const Tile* tile, const int64_t* labels, real* table, bint measured
+) noexcept nogil:
+    """The general case. `measured` tells whether scratch still has the last coefficients."""
+    cdef real* exps = scratch_tile(job, task, LOGITS, table)
+    cdef real* soft = scratch_coefficients(task, table)
+    cdef real[BLOCK] hessians
+    cdef index first = 0
+    cdef Tile part
+    find_pulls(job, tile, table)
+    find_factors(tile, False, table)
+    while first < tile.lines:
+        part = part_of(tile, first)
+        if not (measured and has_soft_targets(job) and part.lines == tile.lines):
+            load_coefficients(job, task, &part, table, False, soft)
+        if job.wants & WANTS_HESSIAN:
+            find_curvatures(job, &part, exps, table, &hessians[0])
+        subtract_coefficients(job, &part, labels, soft, table, exps)
+        if objective_of(job).softcap != 0:
+            chain_through_cap(job, task, first * LANES, part.lines * LANES, exps, &hessians[0])
+        store_scaled(operand_in(job, GRAD), &part, exps, table + ROW_FACTOR)
+        if job.wants & WANTS_HESSIAN:
+            store_scaled(operand_in(job, HESSIAN), &part, &hessians[0], table + ROW_FACTOR)
+        first, exps = first + part.lines, exps + part.lines * LANES

@@ -79,6 +79,40 @@ cdef inline Lookahead lookahead_from(
     return lookahead_at(place + (count if operand.walk.bounded else LEAD), LANES * sizeof(real))
 
 
+cdef void weigh(const real* weights, const real* values, index count, real* into) noexcept nogil:
+    cdef index i
+    for i in range(whole_lines(count)):
+        into[i] = times(weights[i], values[i])
+
+
+cdef void weigh_derivatives(
+    const Job* job, Slot slot, index start, index count, const real* factors, real* scratch
+) noexcept nogil:
+    cdef real* buffer = buffer_for(scratch, slot)
+    cdef real* place = place_for(operand_in(job, slot), start, count, buffer)
+    weigh(factors, buffer, count, place)
+    if place == buffer:
+        scatter(operand_in(job, slot), start, count, buffer)
+
+
+cdef void weigh_results(
+    const Job* job, Task* task, index start, index count, real* scratch
+) noexcept nogil:
+    """Apply weights and scales to the results in scratch, and send them on."""
+    cdef const real* weights = fetch_weights(job, start, count, scratch)
+    cdef real* losses = buffer_for(scratch, VALUE)
+    cdef real* factors = buffer_for(scratch, GRAD_OUTPUT)
+    if job.wants & WANTS_VALUE:
+        weigh(weights, losses, count, losses)
+        deliver(job, task, start, count, losses)
+    if job.wants & WANTS_GRAD:
+        gather_grad_scales(job, start, count, factors)
+        weigh(weights, factors, count, factors)
+        weigh_derivatives(job, GRAD, start, count, factors, scratch)
+    if job.wants & WANTS_HESSIAN:
+        weigh_derivatives(job, HESSIAN, start, count, factors, scratch)
+
+
 cdef void run_block(
     const Job* job, Task* task, index start, index count, const real* options, real* scratch
 ) noexcept nogil:
@@ -88,32 +122,37 @@ cdef void run_block(
     block.extra = fetch_screened(job, task, EXTRA, start, count, scratch)
     if not job.wants:
         return
-    block.lines, block.wants = ceil_div(count, LANES), job.wants
+    block.formula, block.wants, block.lines = job.formula, job.wants, ceil_div(count, LANES)
 
     cdef bint weighted = has(job, WEIGHT) or has(job, SAMPLE_WEIGHT)
-    cdef real* scales = buffer_for(scratch, GRAD_OUTPUT)
-    block.scale, block.scales, block.weights = 1, scales, NULL
-    if job.wants & WANTS_GRAD:
+    if job.wants & WANTS_GRAD and not weighted:
         block.scale = grad_scale(job, group_of(job, start))
-        # Only the weighted loop lets a zero cancel an infinity.
-        weighted = weighted or <real>block.scale == 0 or not has_one_scale(job, start, count)
-        if weighted:
-            gather_grad_scales(job, start, count, scales)
-    if weighted:
-        block.weights = fetch_weights(job, start, count, scratch)
+        # Only weighing lets a zero cancel an infinity.
+        weighted = <real>block.scale == 0 or not has_one_scale(job, start, count)
 
     cdef real* losses = buffer_for(scratch, VALUE)
     cdef real* grads = buffer_for(scratch, GRAD)
-    block.losses, block.grads = losses, place_for_result(job, GRAD, start, count, grads)
-    if is_unreduced(job):
+    cdef real* hessians = buffer_for(scratch, HESSIAN)
+    block.losses, block.grads, block.hessians = losses, grads, hessians
+    if weighted or not job.wants & WANTS_GRAD:
+        block.scale = 1
+    if not weighted:
+        block.grads = place_for_result(job, GRAD, start, count, grads)
+        block.hessians = place_for_result(job, HESSIAN, start, count, hessians)
+    if not weighted and is_unreduced(job):
         block.losses = place_for_result(job, VALUE, start, count, losses)
     block.ahead[0] = lookahead_from(job, INPUT, start, count, <const real*>block.input, scratch)
     block.ahead[1] = lookahead_from(job, TARGET, start, count, <const real*>block.target, scratch)
     block.ahead[2] = lookahead_from(job, GRAD, start, count, <const real*>block.grads, scratch)
 
-    apply_formula(job.formula, &block, options)
+    apply_formula(&block, options)
+    if weighted:
+        weigh_results(job, task, start, count, scratch)
+        return
     if job.wants & WANTS_GRAD and block.grads == grads:
         scatter(operand_in(job, GRAD), start, count, grads)
+    if job.wants & WANTS_HESSIAN and block.hessians == hessians:
+        scatter(operand_in(job, HESSIAN), start, count, hessians)
     if job.wants & WANTS_VALUE and block.losses == losses:
         deliver(job, task, start, count, losses)
 

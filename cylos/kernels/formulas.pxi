@@ -1,130 +1,80 @@
-# The mathematics of each elementwise loss.
+# The mathematics of each elementwise loss, and the list of them.
 #
-# A formula returns the loss of input x and target t, and stores its derivative. The
-# compiler drops whichever is not wanted. `extra` is a further per-element argument, and
-# `options` holds the scalar ones. Compute both sides of a choice and then select: a
-# real branch would stop the loop from vectorising.
+# A formula returns the loss of input x and target t, and stores its first and second
+# derivatives. The compiler drops whichever is not wanted. `extra` is a further per-element
+# argument, and `options` holds the scalar ones. Compute both sides of a choice and then
+# select: a real branch would stop the loop from vectorising.
 
-cpdef enum Formula:
-    ONE
-    SQUARED_ERROR
-    HUBER
-    SMOOTH_L1
-    PROBABILITY_LOG_LOSS
-    LOGISTIC
-    POS_WEIGHTED_LOGISTIC
-    LOG_D_TRICK
-    UNJOINED_LOGISTIC
+include "formulas/regression.pxi"
+include "formulas/binary.pxi"
+include "formulas/likelihood.pxi"
 
 
-cdef void apply_formula(int formula, const Block* block, const real* options) noexcept nogil:
-    if formula == ONE:
-        specialise(one[real], block, options)
-    elif formula == SQUARED_ERROR:
-        specialise(squared_error[real], block, options)
-    elif formula == HUBER:
-        specialise(huber[real], block, options)
-    elif formula == SMOOTH_L1:
-        specialise(smooth_l1[real], block, options)
-    elif formula == PROBABILITY_LOG_LOSS:
-        specialise(probability_log_loss[real], block, options)
-    elif formula == LOGISTIC:
-        specialise(logistic[real], block, options)
-    elif formula == POS_WEIGHTED_LOGISTIC:
-        specialise(pos_weighted_logistic[real], block, options)
-    elif formula == LOG_D_TRICK:
-        specialise(log_d_trick[real], block, options)
-    elif formula == UNJOINED_LOGISTIC:
-        specialise(unjoined_logistic[real], block, options)
-
-
-cdef inline real one(real x, real t, real extra, const real* options, real* grad) noexcept nogil:
+cdef inline real one(
+    real x, real t, real extra, const real* options, real* grad, real* hessian
+) noexcept nogil:
     """Sums to the total weight: the denominator of a weighted mean."""
-    grad[0] = 0
+    grad[0], hessian[0] = 0, 0
     return 1
 
 
-cdef inline real squared_error(
-    real x, real t, real extra, const real* options, real* grad
+# A way down the list, which either sweeps a block with its formula or collects the names.
+ctypedef struct Search:
+    int position
+    const Block* block
+    const char** names
+
+
+cdef inline void offer(
+    Search* search,
+    const char* name,
+    real (*formula)(real, real, real, const real*, real*, real*) noexcept nogil,
+    const real* options,
 ) noexcept nogil:
-    cdef real d = x - t
-    grad[0] = d + d
-    return d * d
+    if search.block == NULL:
+        search.names[search.position] = name
+    elif search.block.formula == search.position:
+        specialise(formula, search.block, options)
+    search.position += 1
 
 
-cdef inline real huber(
-    real x, real t, real extra, const real* options, real* grad
-) noexcept nogil:
-    cdef real delta = options[0]
-    cdef real d = x - t
-    cdef real slope = delta if d > delta else at_least(d, -delta)
-    grad[0] = slope
-    return slope * (d - <real>0.5 * slope)
+cdef inline int offer_formulas(Search search, const real* options) noexcept nogil:
+    offer(&search, "one", one[real], options)
+    offer(&search, "squared_error", squared_error[real], options)
+    offer(&search, "absolute_error", absolute_error[real], options)
+    offer(&search, "huber", huber[real], options)
+    offer(&search, "smooth_l1", smooth_l1[real], options)
+    offer(&search, "pinball", pinball[real], options)
+    offer(&search, "log_cosh", log_cosh[real], options)
+    offer(&search, "probability_log_loss", probability_log_loss[real], options)
+    offer(&search, "logistic", logistic[real], options)
+    offer(&search, "pos_weighted_logistic", pos_weighted_logistic[real], options)
+    offer(&search, "smoothed_logistic", smoothed_logistic[real], options)
+    offer(&search, "log_d_trick", log_d_trick[real], options)
+    offer(&search, "unjoined_logistic", unjoined_logistic[real], options)
+    offer(&search, "soft_margin", soft_margin[real], options)
+    offer(&search, "hinge_embedding", hinge_embedding[real], options)
+    offer(&search, "focal", focal[real], options)
+    offer(&search, "squared_focal", squared_focal[real], options)
+    offer(&search, "kl_divergence", kl_divergence[real], options)
+    offer(&search, "kl_divergence_of_logs", kl_divergence_of_logs[real], options)
+    offer(&search, "poisson_of_log", poisson_of_log[real], options)
+    offer(&search, "poisson_of_rate", poisson_of_rate[real], options)
+    offer(&search, "full_poisson_of_log", full_poisson_of_log[real], options)
+    offer(&search, "full_poisson_of_rate", full_poisson_of_rate[real], options)
+    offer(&search, "half_poisson_deviance", half_poisson_deviance[real], options)
+    offer(&search, "half_gamma_deviance", half_gamma_deviance[real], options)
+    offer(&search, "half_tweedie_deviance", half_tweedie_deviance[real], options)
+    return search.position
 
 
-cdef inline real smooth_l1(
-    real x, real t, real extra, const real* options, real* grad
-) noexcept nogil:
-    cdef real beta = options[0]
-    cdef real d = x - t
-    cdef real ratio = d / beta
-    cdef real sign = <real>1 if x > t else (<real>-1 if x < t else d)
-    cdef real quadratic = <real>0.5 * ratio * d
-    cdef real linear = magnitude(d) - <real>0.5 * beta
-    grad[0] = ratio if magnitude(d) < beta else sign
-    return quadratic if magnitude(d) < beta else linear
+cdef void apply_formula(const Block* block, const real* options) noexcept nogil:
+    if block != NULL:  # which lets the compiler drop the names, and make a jump table
+        offer_formulas(Search(0, block, NULL), options)
 
 
-cdef inline real probability_log_loss(
-    real p, real t, real extra, const real* options, real* grad
-) noexcept nogil:
-    # Lifting p by 2^24 makes even the smallest float a normal number.
-    cdef real lift = 2**24
-    cdef real lifted = magnitude(p) * lift
-    cdef real log_p = at_least(log_normal(lifted, <real>-24), <real>-100)
-    cdef real log_q = log1p_finite(-p)
-    log_q = <real>-100 if p == 1 else log_q
-    grad[0] = (lifted - t * lift) / at_least(lifted * (<real>1 - p), <real>1e-12 * lift)
-    return (t - <real>1) * log_q - t * log_p
-
-
-cdef inline real two_softplus(
-    real x, real positive, real negative, real both, real* grad
-) noexcept nogil:
-    """positive * softplus(-x) + negative * softplus(x), where both is their sum."""
-    # Everything is built from exp(-|x|), so nothing overflows, and no probability
-    # is subtracted from 1 in the tails.
-    cdef real e = exp_nonpositive(-magnitude(x))
-    cdef real growing = negative if x > 0 else positive
-    cdef real fading = positive if x > 0 else negative
-    cdef real slope = (growing - fading * e) / (<real>1 + e)
-    grad[0] = slope if x > 0 else -slope
-    return both * log1p_to_one(e) + times(growing, magnitude(x))
-
-
-cdef inline real logistic(
-    real x, real t, real extra, const real* options, real* grad
-) noexcept nogil:
-    return two_softplus(x, t, <real>1 - t, <real>1, grad)
-
-
-cdef inline real pos_weighted_logistic(
-    real x, real t, real pos_weight, const real* options, real* grad
-) noexcept nogil:
-    cdef real positive = times(t, pos_weight)
-    cdef real negative = <real>1 - t
-    return two_softplus(x, positive, negative, positive + negative, grad)
-
-
-cdef inline real log_d_trick(
-    real x, real t, real extra, const real* options, real* grad
-) noexcept nogil:
-    cdef real sign = t + t - <real>1
-    return two_softplus(x, sign, <real>0, sign, grad)
-
-
-cdef inline real unjoined_logistic(
-    real x, real t, real extra, const real* options, real* grad
-) noexcept nogil:
-    # (1 - t) softplus(x) - t x, where x = softplus(x) - softplus(-x).
-    return two_softplus(x, t, <real>1 - (t + t), <real>1 - t, grad)
+def formula_names():
+    """A formula's position in this list is its number in a job."""
+    cdef const char* names[256]
+    cdef int count = offer_formulas(Search(0, NULL, &names[0]), <const float*>NULL)
+    return [names[i].decode() for i in range(count)]

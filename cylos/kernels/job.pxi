@@ -24,11 +24,13 @@ cdef enum:
 
 # The next three follow the order of their namesakes in _plan.py and _dtypes.py.
 cdef enum Slot:
-    INPUT, TARGET, WEIGHT, EXTRA, SAMPLE_WEIGHT, GRAD_OUTPUT, DENOMINATOR, VALUE, GRAD, SLOTS
+    INPUT, TARGET, WEIGHT, EXTRA, SAMPLE_WEIGHT, GRAD_OUTPUT, DENOMINATOR
+    VALUE, GRAD, HESSIAN, SLOTS
 
 cdef enum:
     WANTS_VALUE = 1
     WANTS_GRAD = 2
+    WANTS_HESSIAN = 4
 
 cdef enum Dtype:
     FLOAT16, BFLOAT16, FLOAT32, FLOAT64, LONG_DOUBLE, BOOL

@@ -2,7 +2,7 @@
 #
 # A bare literal is a double and would widen float arithmetic, hence the casts to real.
 
-from libc.math cimport M_LN2, M_LOG2E, M_SQRT1_2, fabs, fabsf
+from libc.math cimport INFINITY, M_LN2, M_LOG2E, M_SQRT1_2, NAN, fabs, fabsf
 
 
 cdef inline real magnitude(real x) noexcept nogil:
@@ -23,26 +23,76 @@ cdef inline real times(real coefficient, real x) noexcept nogil:
     return <real>0 if coefficient == 0 else product
 
 
-cdef inline real exp_nonpositive(real x) noexcept nogil:
-    """exp(x) for x <= 0. Results below the smallest normal number may be 0."""
+cdef inline real nan_if_nan(real x, real result) noexcept nogil:
+    return result if x == x else x
+
+
+cdef inline real split_exp(real x, real* power) noexcept nogil:
+    """The m, between -0.3 and 0.42, for which exp(x) = (1 + m) 2^n. Also stores 2^n."""
     # Adding `shift` rounds x / log(2) to a whole n, and leaves n plus the exponent
     # bias in the low bits. The high part of log(2) is short, so n times it is exact.
-    cdef real shift, ln2_high, ln2_low, underflow, power
+    cdef real shift, ln2_high, ln2_low
     if real is float:
-        shift, underflow = 1.5 * 2**23 + 127, -87.4
-        ln2_high, ln2_low = 0.693145751953125, 1.4286068203094173e-06
+        shift, ln2_high, ln2_low = 1.5 * 2**23 + 127, 0.693145751953125, 1.4286068203094173e-06
     else:
-        shift, underflow = 1.5 * 2.0**52 + 1023, -708.4
-        ln2_high, ln2_low = 0.6931471805598903, 5.497923018708371e-14
+        shift, ln2_high, ln2_low = 1.5 * 2.0**52 + 1023, 0.6931471805598903, 5.497923018708371e-14
     cdef real shifted = x * <real>M_LOG2E + shift
     cdef real n = shifted - shift
     cdef real r = (x - n * ln2_high) - n * ln2_low
     if real is float:
-        power = float_from(float_bits(shifted) << 23)
+        power[0] = float_from(float_bits(shifted) << 23)
     else:
-        power = double_from(double_bits(shifted) << 52)
-    cdef real result = ((exp_remainder(r) * r + <real>1) * r + <real>1) * power
-    return <real>0 if x < underflow else result
+        power[0] = double_from(double_bits(shifted) << 52)
+    return exp_remainder(r) * (r * r) + r
+
+
+cdef inline bint exp_underflows(real x) noexcept nogil:
+    """Whether exp(x) is below the smallest normal number."""
+    if real is float:
+        return x < <float>-87.33654
+    else:
+        return x < -708.3964185322641
+
+
+cdef inline real exp_nonpositive(real x) noexcept nogil:
+    """exp(x) for x <= 0."""
+    cdef real power
+    cdef real m = split_exp(x, &power)
+    cdef real result = m * power + power
+    return <real>0 if exp_underflows(x) else result
+
+
+cdef inline real expm1_nonpositive(real x) noexcept nogil:
+    """exp(x) - 1 for x <= 0. Beside exp_nonpositive(x), it costs three operations."""
+    cdef real power
+    cdef real m = split_exp(x, &power)
+    cdef real result = m * power + (power - <real>1)
+    return <real>-1 if exp_underflows(x) else result
+
+
+cdef inline real exp_any(real x) noexcept nogil:
+    cdef real power, result, largest
+    cdef real mantissa = split_exp(x, &power) + <real>1
+    # The exponents are added, since 2^n by itself overflows a little before exp(x) does.
+    if real is float:
+        result = float_from(float_bits(mantissa) + (float_bits(power) - float_bits(1)))
+        largest = 88.72283
+    else:
+        result = double_from(double_bits(mantissa) + (double_bits(power) - double_bits(1)))
+        largest = 709.782712893384
+    cdef real beyond = x + <real>INFINITY  # which keeps a NaN
+    result = result if x <= largest else beyond
+    return <real>0 if exp_underflows(x) else result
+
+
+cdef inline real tanh_and_slope(real x, real* slope) noexcept nogil:
+    """tanh(x). Also stores 1 - tanh(x)^2, without subtracting."""
+    cdef real twice = <real>-2 * magnitude(x)
+    cdef real e = exp_nonpositive(twice)
+    cdef real inverse = <real>1 / (<real>1 + e)
+    cdef real negated = expm1_nonpositive(twice) * inverse
+    slope[0] = <real>4 * e * inverse * inverse
+    return negated if x < 0 else -negated
 
 
 cdef inline double log1p_by_atanh(double x, double s, double remainder) noexcept nogil:
@@ -87,7 +137,7 @@ cdef inline real nearest_log2(real x, real* inverse_power) noexcept nogil:
 
 
 cdef inline real log_normal(real x, real log2_offset) noexcept nogil:
-    """log(x * 2^log2_offset) for a positive normal x. A zero x counts as 2^-bias."""
+    """log(x * 2^log2_offset) for a normal x in (0, 2^126). A zero x counts as 2^-bias."""
     cdef real inverse_power
     cdef real k = nearest_log2(x, &inverse_power) + log2_offset
     return k * <real>M_LN2 + log1p_near_zero(x * inverse_power - <real>1)
@@ -99,3 +149,12 @@ cdef inline real log1p_finite(real x) noexcept nogil:
     cdef real k = nearest_log2(<real>1 + x, &inverse_power)
     # The reduced argument comes from x itself, not from the rounded 1 + x.
     return k * <real>M_LN2 + log1p_near_zero(x * inverse_power + (inverse_power - <real>1))
+
+
+cdef inline real log_any(real x) noexcept nogil:
+    # Scaling toward 1 brings subnormal and huge numbers into log_normal's range.
+    cdef real scale = <real>(2.0**60) if x < 1 else <real>(2.0**-60)
+    cdef real result = log_normal(x * scale, <real>-60 if x < 1 else <real>60)
+    result = x if x == <real>INFINITY else result
+    result = result if x > 0 else <real>NAN
+    return <real>-INFINITY if x == 0 else result

@@ -15,7 +15,8 @@ cdef enum:
     MASS = 7 * LANES
     SPREAD = 8 * LANES
     STATISTICS = 4
-    TABLE_SIZE = 9 * LANES
+    PULL = 9 * LANES
+    TABLE_SIZE = 10 * LANES
 
 cdef enum:
     NO_LABEL = -1
@@ -64,31 +65,58 @@ cdef inline void spoil_bad_rows(index count, const int64_t* labels, real* table)
         table[ROW_WEIGHT + r] = <real>NAN if labels[r] == BAD_LABEL else weight
 
 
-cdef void read_label_weights(
+cdef inline char* row_after(const Operand* operand, Patch* rows, index row) noexcept nogil:
+    """The address of `row`, for rows in turn. `rows` holds what is left of a run, at first none."""
+    if rows.length == 0:
+        rows[0] = locate(operand, row, LANES)
+    rows.data, rows.length = rows.data + rows.stride, rows.length - 1
+    return rows.data - rows.stride
+
+
+cdef void read_at_labels(
+    const Operand* operand, index start, index count, const int64_t* labels, real* into
+) noexcept nogil:
+    """Each row's element at its label. Rows without a label are passed over."""
+    cdef Patch rows = Patch(NULL, 0, 0, 0, 0, 0), one = Patch(NULL, 1, 0, 1, 0, 0)
+    cdef index stride = operand.walk.class_stride, r
+    cdef Dtype dtype = operand.walk.dtype
+    cdef char* row
+    for r in range(count):
+        row = row_after(operand, &rows, start + r)
+        if labels[r] < 0:
+            continue
+        if dtype == FLOAT32:
+            into[r] = (<const float*>(row + labels[r] * stride))[0]
+        elif dtype == FLOAT64:
+            into[r] = <real>(<const double*>(row + labels[r] * stride))[0]
+        else:
+            one.data = row + labels[r] * stride
+            read_patch(dtype, &one, into + r)
+
+
+cdef void write_at_labels(
+    const Operand* operand, index start, index count, const int64_t* labels, const real* values
+) noexcept nogil:
+    cdef Patch rows = Patch(NULL, 0, 0, 0, 0, 0), one = Patch(NULL, 1, 0, 1, 0, 0)
+    cdef index stride = operand.walk.class_stride, r
+    cdef bint is_direct = holds(operand, values)
+    cdef char* row
+    for r in range(count):
+        row = row_after(operand, &rows, start + r)
+        if labels[r] >= 0 and is_direct:
+            (<real*>(row + labels[r] * stride))[0] = values[r]
+        elif labels[r] >= 0:
+            one.data = row + labels[r] * stride
+            write_patch(operand.walk.dtype, &one, values + r)
+
+
+cdef inline void read_label_weights(
     const Job* job, index start, index count, const int64_t* labels, real* table
 ) noexcept nogil:
     """The class weight of each row's label, or 1 where there is none."""
-    cdef const Operand* weight = operand_in(job, WEIGHT)
-    cdef real* into = table + LABEL_WEIGHT
-    cdef Patch patch
-    cdef index r
-    fill(into, LANES, <real>1)
-    if weight.data == NULL:
-        return
-    patch = locate(weight, start, 1)
-    cdef const char* shared = patch.data if is_uniform(weight) else NULL
-    cdef index stride = weight.walk.class_stride
-    for r in range(count):
-        if labels[r] < 0:
-            continue
-        if shared != NULL and weight.walk.dtype == FLOAT32:
-            into[r] = (<const float*>(shared + labels[r] * stride))[0]
-        elif shared != NULL and weight.walk.dtype == FLOAT64:
-            into[r] = <real>(<const double*>(shared + labels[r] * stride))[0]
-        else:
-            patch = locate(weight, start + r, 1)
-            patch.data += labels[r] * stride
-            read_patch(weight.walk.dtype, &patch, into + r)
+    fill(table + LABEL_WEIGHT, LANES, <real>1)
+    if has(job, WEIGHT):
+        read_at_labels(operand_in(job, WEIGHT), start, count, labels, table + LABEL_WEIGHT)
 
 
 cdef void add_label_shares(const Job* job, Task* task, real* table) noexcept nogil:

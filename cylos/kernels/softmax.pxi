@@ -24,6 +24,13 @@ cdef inline real fold_max(real* line) noexcept nogil:
     return at_least(at_least(line[0], line[2]), at_least(line[1], line[3]))
 
 
+cdef inline void peaks_to_rows(const Tile* tile, real* line, real* peaks) noexcept nogil:
+    if tile.across:
+        to_lanes(tile, line, peaks)
+    else:
+        peaks[0] = fold_max(line)
+
+
 cdef inline real gap_below(real peak, real x) noexcept nogil:
     """peak - x, which is 0 for the peak itself even if that is infinite."""
     cdef real gap = peak - x
@@ -58,10 +65,37 @@ cdef void load_logits(const Job* job, const Tile* tile, real* logits, real* peak
             load_tile(input, &part, logits, <real>-INFINITY)
             raise_peaks(logits, part.lines, LANES, &highest[0], NULL, False)
         first, logits = first + part.lines, logits + part.lines * LANES
-    if tile.across:
-        to_lanes(tile, &highest[0], peaks)
-    else:
-        peaks[0] = fold_max(&highest[0])
+    peaks_to_rows(tile, &highest[0], peaks)
+
+
+cdef inline real origin_for(real peak) noexcept nogil:
+    """What a row's logits are measured from, once shift_infinite_rows has seen them."""
+    return <real>0 if magnitude(peak) == <real>INFINITY else peak
+
+
+cdef inline void origins_to_lanes(const Tile* tile, const real* peaks, real* line) noexcept nogil:
+    cdef index i
+    to_lanes(tile, peaks, line)
+    for i in range(LANES):
+        line[i] = origin_for(line[i])
+
+
+cdef void shift_infinite_rows(const Tile* tile, real* logits, const real* peaks) noexcept nogil:
+    """Move an infinite peak to 0, so that the other loops can subtract without a second look."""
+    cdef real[LANES] peak
+    cdef real x, shifted
+    cdef index line, i
+    cdef int infinite = 0
+    for i in range(tile.rows):
+        infinite |= magnitude(peaks[i]) == <real>INFINITY
+    if not infinite:
+        return
+    to_lanes(tile, peaks, &peak[0])
+    for line in range(tile.lines):
+        for i in range(LANES):
+            x = logits[line * LANES + i]
+            shifted = -gap_below(peak[i], x)
+            logits[line * LANES + i] = x if origin_for(peak[i]) == peak[i] else shifted
 
 
 cdef inline void add_line(real* totals, real* carries, real* addends) noexcept nogil:
@@ -72,44 +106,75 @@ cdef inline void add_line(real* totals, real* carries, real* addends) noexcept n
         addends[i] = 0
 
 
-cdef void exponentiate(
-    const Tile* tile, real* logits, const real* peaks, real* excesses, const Lookahead* ahead
+cdef inline void sum_exponentials(
+    const Tile* tile, real* logits, real* table, const Lookahead* ahead, bint sums, bint stores
 ) noexcept nogil:
-    """Replace each x by exp(x - peak), and find each row's excess.
-
-    This is where the time goes, so it is also where the two `ahead` are prefetched.
-    """
-    cdef real[LANES] peak, recent, total, carry, ties
+    """This is where the time goes, so it is also where the two `ahead` are prefetched."""
+    cdef real[LANES] origin, recent, total, carry, ties
     cdef Lookahead first_ahead = ahead[0], second_ahead = ahead[1]
-    cdef real gap, e, lesser
+    cdef real e, lesser
     cdef index line, i
-    to_lanes(tile, peaks, &peak[0])
+    origins_to_lanes(tile, table + PEAK, &origin[0])
     for i in range(LANES):
         recent[i] = total[i] = carry[i] = ties[i] = 0
     for line in range(tile.lines):
         request_line(&first_ahead, sizeof(real))
         request_line(&second_ahead, sizeof(real))
         for i in range(LANES):
-            gap = gap_below(peak[i], logits[line * LANES + i])
-            e = exp_nonpositive(-gap)
+            e = exp_nonpositive(logits[line * LANES + i] - origin[i])
             lesser = e if e < 1 else <real>0
             recent[i] += lesser
             ties[i] += e - lesser
-            logits[line * LANES + i] = e
+            if stores:
+                logits[line * LANES + i] = e
         if line % RUN_LINES == RUN_LINES - 1:
             add_line(&total[0], &carry[0], &recent[0])
-    if not tile.across:
+    if sums and tile.across:
+        for i in range(LANES):
+            table[EXCESS + i] = total[i] + (carry[i] + recent[i]) + (ties[i] - <real>1)
+    elif sums:
         for i in range(LANES):
             total[i] += carry[i] + recent[i]
-        excesses[0] = fold_sum(&total[0]) + (fold_sum(&ties[0]) - <real>1)
-        return
-    for i in range(LANES):
-        excesses[i] = total[i] + (carry[i] + recent[i]) + (ties[i] - <real>1)
+        table[EXCESS] = fold_sum(&total[0]) + (fold_sum(&ties[0]) - <real>1)
+
+
+cdef void find_excesses(
+    const Tile* tile, real* logits, real* table, const Lookahead* ahead, bint exponentiates
+) noexcept nogil:
+    """Find each row's excess and, if asked, replace each x by exp(x - peak) on the way."""
+    if exponentiates:
+        sum_exponentials(tile, logits, table, ahead, True, True)
+    else:
+        sum_exponentials(tile, logits, table, ahead, True, False)
+
+
+cdef void exponentiate(
+    const Tile* tile, real* logits, real* table, const Lookahead* ahead
+) noexcept nogil:
+    sum_exponentials(tile, logits, table, ahead, False, True)
 
 
 cdef inline real defined_excess(real peak, real excess) noexcept nogil:
     """The excess, or NaN where infinite logits tie: their softmax has no limit."""
     return <real>NAN if (magnitude(peak) == INFINITY) & (excess != 0) else excess
+
+
+cdef inline real log_sum_exp(const real* table) noexcept nogil:
+    """Of the row in the table's first place."""
+    return table[PEAK] + log1p_finite(table[EXCESS])
+
+
+cdef void subtract_log_totals(const Tile* tile, real* logits, real* table) noexcept nogil:
+    """Turn logits into log-probabilities."""
+    cdef real[LANES] origin, log_total
+    cdef index line, i
+    for i in range(tile.rows):
+        table[ROW_LOSS + i] = log1p_finite(defined_excess(table[PEAK + i], table[EXCESS + i]))
+    origins_to_lanes(tile, table + PEAK, &origin[0])
+    to_lanes(tile, table + ROW_LOSS, &log_total[0])
+    for line in range(tile.lines):
+        for i in range(LANES):
+            logits[line * LANES + i] = (logits[line * LANES + i] - origin[i]) - log_total[i]
 
 
 cdef inline void scale_lines(

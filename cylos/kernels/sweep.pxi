@@ -2,35 +2,33 @@
 
 # Whole lines of the computing type, contiguous. No result may overlap an argument.
 ctypedef struct Block:
-    index lines
+    int formula
     int wants
+    index lines
     const void* input
     const void* target
     const void* extra
-    const void* weights  # NULL for a block with no weights, and `scale` throughout
-    const void* scales
-    double scale
+    double scale  # of the derivatives
     void* losses
     void* grads
+    void* hessians
     Lookahead ahead[3]
 
 
 cdef inline void sweep(
-    real (*formula)(real, real, real, const real*, real*) noexcept nogil,
+    real (*formula)(real, real, real, const real*, real*, real*) noexcept nogil,
     const Block* block,
     const real* options,
     int wants,
-    bint weighted,
     Unaliased losses,
     Unaliased grads,
+    Unaliased hessians,
 ) noexcept nogil:
     cdef const real* input = <const real*>block.input
     cdef const real* target = <const real*>block.target
     cdef const real* extra = <const real*>block.extra
-    cdef const real* weights = <const real*>block.weights
-    cdef const real* scales = <const real*>block.scales
     cdef Lookahead inputs = block.ahead[0], targets = block.ahead[1], results = block.ahead[2]
-    cdef real loss, grad, scale = <real>block.scale
+    cdef real loss, grad, hessian, scale = <real>block.scale
     cdef index line, lane, i
     for line in range(block.lines):
         request_line(&inputs, sizeof(real))
@@ -38,36 +36,28 @@ cdef inline void sweep(
         request_line(&results, sizeof(real))
         for lane in range(LANES):
             i = line * LANES + lane
-            loss = formula(input[i], target[i], extra[i], options, &grad)
+            loss = formula(input[i], target[i], extra[i], options, &grad, &hessian)
             if wants & WANTS_VALUE:
-                (<real*>losses)[i] = times(weights[i], loss) if weighted else loss
-            if wants & WANTS_GRAD and weighted:
-                (<real*>grads)[i] = times(times(weights[i], scales[i]), grad)
-            elif wants & WANTS_GRAD:
+                (<real*>losses)[i] = loss
+            if wants & WANTS_GRAD:
                 (<real*>grads)[i] = scale * grad
-
-
-cdef inline void specialise_weights(
-    real (*formula)(real, real, real, const real*, real*) noexcept nogil,
-    const Block* block,
-    const real* options,
-    int wants,
-) noexcept nogil:
-    if block.weights == NULL:
-        sweep(formula, block, options, wants, False, block.losses, block.grads)
-    else:
-        sweep(formula, block, options, wants, True, block.losses, block.grads)
+            if wants & WANTS_HESSIAN:
+                (<real*>hessians)[i] = nan_if_nan(grad, scale * hessian)
 
 
 cdef inline void specialise(
-    real (*formula)(real, real, real, const real*, real*) noexcept nogil,
+    real (*formula)(real, real, real, const real*, real*, real*) noexcept nogil,
     const Block* block,
     const real* options,
 ) noexcept nogil:
     """Call sweep with constants, so that each inlined copy loses the code it has no use for."""
+    cdef void* losses = block.losses
+    cdef void* grads = block.grads
     if block.wants == WANTS_VALUE:
-        specialise_weights(formula, block, options, WANTS_VALUE)
+        sweep(formula, block, options, WANTS_VALUE, losses, NULL, NULL)
     elif block.wants == WANTS_GRAD:
-        specialise_weights(formula, block, options, WANTS_GRAD)
+        sweep(formula, block, options, WANTS_GRAD, NULL, grads, NULL)
+    elif block.wants == WANTS_VALUE | WANTS_GRAD:
+        sweep(formula, block, options, WANTS_VALUE | WANTS_GRAD, losses, grads, NULL)
     else:
-        specialise_weights(formula, block, options, WANTS_VALUE | WANTS_GRAD)
+        sweep(formula, block, options, WANTS_GRAD | WANTS_HESSIAN, NULL, grads, block.hessians)

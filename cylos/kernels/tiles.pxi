@@ -6,6 +6,7 @@
 # loops serve both. A row too long for one tile is split into segments.
 
 from libc.stdlib cimport llabs
+from libc.string cimport memset
 
 cdef enum:
     BLOCK_LINES = BLOCK // LANES
@@ -62,6 +63,10 @@ cdef inline Tile tile_at(
     return Tile(tiling.across, row, rows, first_class, classes, lines)
 
 
+cdef inline Tile tile_after(const Job* job, const Tiling* tiling, const Tile* tile) noexcept nogil:
+    return tile_at(job, tiling, tile.row + tile.rows, job.groups * job.group_size, 0)
+
+
 cdef inline index tile_count(const Job* job, const Tiling* tiling) noexcept nogil:
     return ceil_div(job.groups * job.group_size, rows_per_tile(tiling)) * tiling.segments
 
@@ -87,18 +92,23 @@ cdef inline bint has_class(const Tile* tile, int64_t label) noexcept nogil:
     return <size_t>(label - tile.first_class) < <size_t>tile.classes
 
 
-cdef inline void find_lines(const Tile* tile, const int64_t* labels, int* lines) noexcept nogil:
-    """The line of each lane's label in a tile across rows, or -1."""
-    cdef index i
-    for i in range(LANES):
-        lines[i] = <int>(labels[i] - tile.first_class) if has_class(tile, labels[i]) else -1
+cdef inline void find_lines(const Tile* tile, const int64_t* labels, real* lines) noexcept nogil:
+    """The line in which each lane holds its row's label, or -1."""
+    cdef index i, place = labels[0] - tile.first_class
+    if tile.across:
+        for i in range(LANES):
+            lines[i] = <int>(labels[i] - tile.first_class) if has_class(tile, labels[i]) else -1
+        return
+    fill(lines, LANES, <real>-1)
+    if has_class(tile, labels[0]):
+        lines[place % LANES] = place // LANES
 
 
 cdef void pick_labels(
     const Tile* tile, const int64_t* labels, const real* values, real* picked
 ) noexcept nogil:
     """Read each row's value at its label, or 0 if the tile lacks that class."""
-    cdef int[LANES] lines
+    cdef real[LANES] lines
     cdef real[LANES] found
     cdef real x
     cdef int line, i
@@ -106,7 +116,7 @@ cdef void pick_labels(
         picked[0] = values[labels[0] - tile.first_class] if has_class(tile, labels[0]) else 0
         return
     # Comparing whole lines is faster than visiting each lane's label.
-    find_lines(tile, labels, lines)
+    find_lines(tile, labels, &lines[0])
     fill(&found[0], LANES, <real>0)
     for line in range(<int>tile.lines):
         for i in range(LANES):
@@ -119,7 +129,7 @@ cdef void subtract_at_labels(
     const Tile* tile, const int64_t* labels, real* values, real first, const real* seconds
 ) noexcept nogil:
     """From each row's value at its label, subtract `first` and then the row's second."""
-    cdef int[LANES] lines
+    cdef real[LANES] lines
     cdef real[LANES] second
     cdef real x, changed
     cdef int line, i
@@ -128,7 +138,7 @@ cdef void subtract_at_labels(
             values += labels[0] - tile.first_class
             values[0] = (values[0] - first) - seconds[0]
         return
-    find_lines(tile, labels, lines)
+    find_lines(tile, labels, &lines[0])
     to_lanes(tile, seconds, &second[0])
     for line in range(<int>tile.lines):
         for i in range(LANES):
@@ -191,6 +201,23 @@ cdef void store_tile(const Operand* operand, const Tile* tile, real* buffer) noe
         row += patch.length
 
 
+cdef void clear_tile(const Operand* operand, const Tile* tile) noexcept nogil:
+    cdef index row = 0, itemsize = operand.walk.itemsize, run
+    cdef float zero = 0
+    cdef Patch patch, singly
+    while row < tile.rows:
+        patch = tile_patch(operand, tile, row)
+        row += patch.length if tile.across else 1
+        if needs_transposing(operand.walk, &patch):
+            patch = as_rows(&patch)
+        for run in range(patch.runs):
+            singly = Patch(patch.data + run * patch.run_stride, 1, 0, patch.length, patch.stride, 0)
+            if patch.stride == itemsize:
+                memset(singly.data, 0, patch.length * itemsize)
+            else:
+                write_patch(operand.walk.dtype, &singly, &zero)
+
+
 cdef Lookahead lookahead_at_tile(const Operand* operand, const Tile* tile) noexcept nogil:
     if operand.data == NULL or tile.rows <= 0:
         return no_lookahead(operand)
@@ -201,15 +228,6 @@ cdef Lookahead lookahead_at_tile(const Operand* operand, const Tile* tile) noexc
     if tile.across and patch.run_stride == itemsize:
         return lookahead_at(patch.data, span)
     return no_lookahead(operand)
-
-
-cdef inline Lookahead lookahead_past(
-    const Job* job, const Tiling* tiling, const Tile* tile
-) noexcept nogil:
-    """The input's next rows."""
-    cdef index rows = job.groups * job.group_size
-    cdef Tile following = tile_at(job, tiling, tile.row + tile.rows, rows, 0)
-    return lookahead_at_tile(operand_in(job, INPUT), &following)
 
 
 cdef inline void to_lanes(const Tile* tile, const real* per_row, real* line) noexcept nogil:

@@ -75,7 +75,7 @@ def test_gradient_has_the_inputs_memory_order(loss, entry, rng, order):
     order = [axis for axis in order if axis < entry.max_ndim]
     input, target = entry.sample(rng, (3, 4, 5)[: len(order)])
     input = input.transpose(order).copy().transpose(np.argsort(order))
-    keywords = {"axis": -1} if entry.over_classes else {}
+    keywords = {"axis": -1} if entry.has_axis else {}
     assert loss.grad(input, target, **keywords).strides == input.strides
 
 

@@ -52,6 +52,8 @@ def test_special_values_give_the_limit(loss, entry, dtype):
     target = np.repeat([[0, 1], [1, 0], [0.25, 0.75], [NAN, 1]], len(input) // 4, axis=0)
     if label_lists in entry.targets:
         target = np.repeat([[0, -1], [1, 1], [0, 1], [-1, 0]], len(input) // 4, axis=0)
+    elif not entry.targets:
+        target = np.arange(len(input)) * 2 // len(input)
     check_all_methods(loss, input, target, reduction="none")
 
 

@@ -51,15 +51,17 @@ def calls(draw, entry, layouts=LAYOUTS, most_elements=6000):
             keywords[name] = draw(st.sampled_from(values))
     loss_shape = shape
     if entry.over_classes:
-        axis = keywords["axis"] = draw(st.integers(-len(shape), len(shape) - 1))
+        axis = -1
+        if entry.has_axis:
+            axis = keywords["axis"] = draw(st.integers(-len(shape), len(shape) - 1))
         shape = tuple(max(n, 1) if a == axis % len(shape) else n for a, n in enumerate(shape))
         loss_shape = tuple(map(int, np.delete(shape, axis)))
     elif entry.over_rows and shape:
         shape, loss_shape = (*shape[:-1], max(shape[-1], 1)), shape[:-1]
 
-    if entry.over_classes and draw(st.booleans()):
+    if entry.over_classes and (not entry.targets or draw(st.booleans())):
         ids = rng.integers(0, shape[axis], loss_shape)
-        if "ignore_index" not in keywords and draw(st.booleans()):
+        if "ignore_index" in entry.options.keys() - keywords and draw(st.booleans()):
             ids = np.where(rng.random(loss_shape) < 0.3, -100, ids)
         target = stored(ids, exact_dtypes(ids))
     else:

@@ -1,5 +1,6 @@
 """Every GPU kernel that some call can lead to."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -9,15 +10,12 @@ from cylos._plan import WANTS_GRAD, WANTS_VALUE, Plan, Slot, Space, Walk
 from cylos.gpu._launches import Limits, launches_for
 from tests.support.arrays import FLOATS
 
-OVER_ROWS = [
-    *("label_shares", "cross_entropy_of_ids", "cross_entropy_of_probabilities", "softmax"),
-    *("softmax_backward", "multilabel_margin", "listed_classes"),
-]
+OVER_ROWS = [name for name in _cpu._kernels.DRIVERS if not name.startswith("addc")]
 
 
 def every_kernel():
     """Plan each of the CPU's kernels for the GPU, in every way that changes the choice."""
-    formulas = [formula.name.lower() for formula in _cpu._kernels.Formula]
+    formulas = _cpu._kernels.FORMULAS
     others = [np.dtype(t) for t in (np.int8, np.complex64, np.complex128)]
     cases = [
         *product(formulas + OVER_ROWS, FLOATS),
@@ -32,5 +30,7 @@ def every_kernel():
         )
         space = Space((rows, 2**16), (), (0,), 1 if name in OVER_ROWS else None)
         plan = Plan(name, WANTS_VALUE | WANTS_GRAD, dtype in (float, complex), space, walks)
-        kernels |= {launch.kernel for launch in launches_for(plan, smooths, Limits())}
+        kernels |= {
+            launch.kernel for launch in launches_for(replace(plan, has_options=smooths), Limits())
+        }
     return sorted(kernels)

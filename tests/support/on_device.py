@@ -64,6 +64,8 @@ class OnDevice:
         def send(value):
             if isinstance(value, OnDevice):
                 return value._wrapped
+            if isinstance(value, tuple):
+                return tuple(map(send, value))
             if isinstance(value, np.ndarray) and value.dtype.kind != "U" and id(value) not in hosts:
                 hosts[id(value)], devices[id(value)] = value, upload(cupy, value)
             return devices.get(id(value), value)
@@ -71,6 +73,8 @@ class OnDevice:
         def receive(result):
             if isinstance(result, tuple):
                 return tuple(map(receive, result))
+            if result is None:
+                return None
             if isinstance(result, Loss):
                 return OnDevice(cupy, result)
             assert isinstance(result, cupy.ndarray)

@@ -9,7 +9,7 @@ import numpy as np
 from tests.support import formulas
 from tests.support.formulas import times
 
-ROUNDED_OPTIONS = ("weight", "pos_weight", "delta", "beta")
+ROUNDED_OPTIONS = ("weight", "pos_weight", "delta", "beta", "eps", "margin")
 
 
 def float_dtype(input):
@@ -52,6 +52,7 @@ class Expected(NamedTuple):
     value: Bounded
     grad: Bounded
     denominator: Bounded
+    hessian: Bounded | None
 
 
 @np.errstate(all="ignore")
@@ -102,7 +103,10 @@ def expected(
         factor, roundings = factor / by if by else factor * 0, roundings + summed
     if terms.axis is not None:
         factor = np.expand_dims(factor, terms.axis)
-    return Expected(value, scaled(terms.grad, terms.grad_slack, factor, roundings), total_share)
+    grad, hessian = scaled(terms.grad, terms.grad_slack, factor, roundings), None
+    if terms.hessian is not None:
+        hessian = scaled(terms.hessian, terms.hessian_slack, factor, roundings)
+    return Expected(value, grad, total_share, hessian)
 
 
 def _own_weights(options):
@@ -110,7 +114,7 @@ def _own_weights(options):
 
 
 def check_all_methods(loss, input, target, **keywords):
-    """Check the value, the gradient, both together and the denominator against the reference."""
+    """Check every method of the loss against the reference."""
     keywords.setdefault("reduction", inspect.signature(loss).parameters["reduction"].default)
     want = expected(loss.__name__, input, target, **keywords)
     plain = {k: v for k, v in keywords.items() if k != "grad_output"}
@@ -119,7 +123,13 @@ def check_all_methods(loss, input, target, **keywords):
     for value in fused_value, loss(input, target, **plain):
         want.value.check(value, "value")
         assert value.dtype == (computing_dtype(input) if unreduced else np.float64)
-    for grad in fused_grad, loss.grad(input, target, **keywords):
+    grads = [fused_grad, loss.grad(input, target, **keywords)]
+    if want.hessian is not None:
+        grad, hessian = loss.grad_and_hessian_diag(input, target, **keywords)
+        want.hessian.check(hessian, "hessian")
+        assert hessian.dtype == float_dtype(input)
+        grads.append(grad)
+    for grad in grads:
         want.grad.check(grad, "grad")
         assert grad.dtype == float_dtype(input)
     plain.pop("denominator", None)

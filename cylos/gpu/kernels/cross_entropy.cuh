@@ -5,7 +5,8 @@
 // When rows are too few to fill the device they are split into segments, which takes three
 // launches: measure each segment, merge each row's segments, and differentiate each segment.
 
-enum Targets { NO_TARGETS, IDS, SMOOTHED_IDS, PROBABILITIES };
+// SOFTMAX's value is logsumexp. From ADJUSTED_IDS on, every option and the Hessian are served.
+enum Goal { SOFTMAX, LOG_SOFTMAX, IDS, ADJUSTED_IDS, PROBABILITIES };
 enum Round { MEASURE, MERGE, DIFFERENTIATE };
 
 template <class real> struct Statistics {
@@ -15,11 +16,12 @@ template <class real> struct Statistics {
     INLINE real defined_excess() const {
         return fabs(peak) == infinity() && excess != 0 ? real(not_a_number()) : excess;
     }
+    INLINE real log_sum_exp() const { return peak + log1p(excess); }
 };
 
-template <class T, Targets Kind> struct ClassRow {
+template <class T, Goal Kind> struct ClassRow {
     typedef RealOf<T> real;
-    static constexpr bool has_ids = Kind == IDS || Kind == SMOOTHED_IDS, is_dense = Kind > IDS;
+    static constexpr bool has_ids = Kind == IDS || Kind == ADJUSTED_IDS, is_dense = Kind > IDS;
     const Job& job;
     Index row, begin, end;
     Sample<real> sample;
@@ -29,6 +31,10 @@ template <class T, Targets Kind> struct ClassRow {
           sample(weighed_sample_at<real>(job, row, has_ids)) {}
 
     INLINE bool is_masked() const { return sample.weight == 0; }
+
+    INLINE real z_loss() const { return is_dense ? real(job.options[1]) : real(0); }
+    INLINE real softcap() const { return is_dense ? real(job.options[2]) : real(0); }
+    INLINE real capped(real x) const { return softcap() ? softcap() * tanh(x / softcap()) : x; }
 
     // Each class's smoothed target probability times its weight.
     template <int N> INLINE Strip<real, N> coefficients(Index j) const {
@@ -57,6 +63,13 @@ template <class T, Targets Kind> struct ClassRow {
             FOR_EACH(k, x) peak = fmax(peak, x.at[k]);
         });
         peak = across(job.team, peak, [](real a, real b) { return fmax(a, b); });
+        if (softcap()) {  // rounding may not keep the order of the logits
+            peak = -infinity();
+            for_each_score<REREAD>(job, logits, begin, end, [&](Index, auto x) {
+                FOR_EACH(k, x) peak = fmax(peak, capped(x.at[k]));
+            });
+            peak = across(job.team, peak, [](real a, real b) { return fmax(a, b); });
+        }
 
         // The peak's own 1 is counted apart, which preserves a tiny excess.
         Sum<real> lesser, mass, spread;
@@ -64,6 +77,7 @@ template <class T, Targets Kind> struct ClassRow {
         for_each_score<REREAD>(job, logits, begin, end, [&](Index j, auto x) {
             real subtotal = 0;
             FOR_EACH(k, x) {
+                x.at[k] = capped(x.at[k]);
                 real gap = gap_below(peak, x.at[k]);
                 subtotal += gap == 0 ? real(0) : exp(-gap);
                 ties += gap == 0;
@@ -71,9 +85,10 @@ template <class T, Targets Kind> struct ClassRow {
             lesser.add(subtotal);
             if constexpr (is_dense) {
                 auto c = coefficients<decltype(x)::size>(j);
-                FOR_EACH(k, x)
-                mass.add(c.at[k]),
+                FOR_EACH(k, x) {
+                    mass.add(c.at[k]);
                     spread.add(times(c.at[k], gap_below(peak, x.at[k])));
+                }
             }
         });
         real excess = sum_across(job.team, lesser.value()) + (sum_across(job.team, ties) - 1);
@@ -84,31 +99,59 @@ template <class T, Targets Kind> struct ClassRow {
         return {peak, excess, weight, times(weight, gap_below(peak, picked))};
     }
 
+    // Replace x by its gradient, and c by its curvature, each times the total.
+    INLINE void differentiate_one(const Statistics<real>& s, real pull, real& x, real& c) const {
+        real e = exp(-gap_below(s.peak, capped(x))), grad = (pull * e - c) - c * s.excess;
+        if (job.wants & WANTS_HESSIAN)
+            c = e / (1 + s.excess) * (pull * ((1 - e) + s.excess) + 2 * z_loss() * e);
+        if (softcap()) {
+            real slope, bend = -2 * tanh_and_slope(x / softcap(), slope) / softcap();
+            c = (c * slope + grad * bend) * slope, grad *= slope;
+        }
+        x = grad;
+    }
+
     template <Reading How> INLINE void differentiate(const Statistics<real>& s) const {
-        if (is_masked()) return clear_gradient<T>(job, row, begin, end);
+        bool wants_hessian = is_dense && job.wants & WANTS_HESSIAN;
+        if (is_masked()) {
+            if (wants_hessian) clear<T>(job, HESSIAN, row, begin, end);
+            return clear<T>(job, GRAD, row, begin, end);
+        }
         Run<T> grad = row_of<T>(job, GRAD, row);
         real share = (Kind == IDS ? s.mass : real(1)) / (1 + s.defined_excess());
         real factor = times(row_scale(job, row, sample.factor()), share);
+        real pull = s.mass + times(2 * z_loss(), s.log_sum_exp());
+        real log_total = log1p(s.defined_excess());
         for_each_score<How>(job, row_of<T>(job, INPUT, row), begin, end, [&](Index j, auto x) {
-            decltype(x) c;
-            if constexpr (is_dense) c = coefficients<decltype(x)::size>(j);
-            int place = Bits(sample.label - j) < x.size ? int(sample.label - j) : -1;
-            FOR_EACH(k, x) {
-                real e = exp(-gap_below(s.peak, x.at[k]));
-                if (is_dense) e = (s.mass * e - c.at[k]) - c.at[k] * s.excess;
-                else if (k == place) e = (e - 1) - s.excess;
-                x.at[k] = times(factor, e);
+            if constexpr (is_dense) {
+                auto c = coefficients<decltype(x)::size>(j);
+                FOR_EACH(k, x) {
+                    differentiate_one(s, pull, x.at[k], c.at[k]);
+                    x.at[k] = times(factor, x.at[k]), c.at[k] = times(factor, c.at[k]);
+                }
+                if (wants_hessian) row_of<T>(job, HESSIAN, row).store(j, c);
+            } else if constexpr (Kind == LOG_SOFTMAX) {
+                FOR_EACH(k, x) x.at[k] = -gap_below(s.peak, x.at[k]) - log_total;
+            } else {
+                int place = Bits(sample.label - j) < x.size ? int(sample.label - j) : -1;
+                FOR_EACH(k, x) {
+                    real e = exp(-gap_below(s.peak, x.at[k]));
+                    x.at[k] = times(factor, k == place ? (e - 1) - s.excess : e);
+                }
             }
             grad.store(j, x);
         });
     }
 
     INLINE real loss(const Statistics<real>& s) const {
-        return times(sample.factor(), s.mass * log1p(s.defined_excess()) + s.spread);
+        if (Kind < IDS) return s.log_sum_exp();
+        real log_total = log1p(s.defined_excess()), normaliser = s.peak + log_total;
+        real penalty = times(z_loss(), normaliser * normaliser);
+        return times(sample.factor(), s.mass * log_total + s.spread + penalty);
     }
 };
 
-template <class T, Targets Kind> INLINE void whole_rows(const Job& job) {
+template <class T, Goal Kind> INLINE void whole_rows(const Job& job) {
     for_each_item<RealOf<T>>(job, [&](Index item) {
         ClassRow<T, Kind> row(job, item, 0, job.classes);
         Statistics<RealOf<T>> statistics = {};
@@ -136,7 +179,7 @@ INLINE Statistics<real> merge(const Statistics<real>* parts, Index count, Index 
 }
 
 // An item is a row when merging. Otherwise it is a segment of one, with rows varying fastest.
-template <class T, Targets Kind> INLINE void split_rows(const Job& job) {
+template <class T, Goal Kind> INLINE void split_rows(const Job& job) {
     typedef RealOf<T> real;
     Statistics<real>* saved = (Statistics<real>*)job.scratch;
     Index rows = job.groups * job.group_size;

@@ -1,5 +1,5 @@
-// The driver of the elementwise losses. A Plain job has no weights or `extra`, and one scale
-// for each span, so its kernel needs few registers.
+// The driver of the elementwise losses. A Plain job has no weights, `extra` or Hessian, and one
+// scale for each span, so its kernel needs few registers.
 
 // Read the input and the target, with both loads in flight at once where that can be.
 template <class T, int N>
@@ -30,7 +30,7 @@ INLINE void elementwise(const Job& job, Formula formula) {
         real span_scale = job.wants & WANTS_GRAD ? grad_scale(job, share.span) : 0;
         auto visit = [&](Index i, auto x) {
             constexpr int N = decltype(x)::size;
-            decltype(x) t, extra, weight, loss, grad;
+            decltype(x) t, extra, weight, loss, grad, hessian;
             load_pair<T>(job, i, x, t);
             if (!Plain) {
                 extra = load_items<T, N>(job, EXTRA, i);
@@ -48,11 +48,13 @@ INLINE void elementwise(const Job& job, Formula formula) {
                     screened(job, INPUT, i + k, x.at[k], w != 0),
                     screened(job, TARGET, i + k, t.at[k], w != 0),
                     Plain ? real(1) : extra.at[k],
-                    real(job.options[0]),
+                    {real(job.options[0]), real(job.options[1]), real(job.options[2])},
                 });
                 loss.at[k] = times(w, terms.loss);
                 grad.at[k] = times(times(w, scale), terms.grad);
+                hessian.at[k] = times(times(w, scale), nan_if_nan(terms.grad, terms.hessian));
             }
+            if (!Plain && job.wants & WANTS_HESSIAN) store_items<T>(job, HESSIAN, i, hessian);
             if (job.wants & WANTS_GRAD) store_items<T>(job, GRAD, i, grad);
             if (!(job.wants & WANTS_VALUE)) return;
             if (is_unreduced) return store_items<T>(job, VALUE, i, loss);

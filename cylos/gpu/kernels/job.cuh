@@ -17,9 +17,10 @@ enum Slot {
     DENOMINATOR,
     VALUE,
     GRAD,
+    HESSIAN,
     SLOTS
 };
-enum Wants { WANTS_VALUE = 1, WANTS_GRAD = 2 };
+enum Wants { WANTS_VALUE = 1, WANTS_GRAD = 2, WANTS_HESSIAN = 4 };
 enum Dtype {
     FLOAT16, BFLOAT16, FLOAT32, FLOAT64, LONG_DOUBLE, BOOL,
     INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, COMPLEX64, COMPLEX128,
@@ -91,9 +92,18 @@ template <class real> INLINE real times(real coefficient, real x) {
     return coefficient == 0 ? real(0) : coefficient * x;
 }
 
+template <class real> INLINE real nan_if_nan(real x, real result) { return x == x ? result : x; }
+
 // peak - x, which is 0 for the peak itself even if that is infinite.
 template <class real> INLINE real gap_below(real peak, real x) {
     return x == peak ? real(0) : peak - x;
+}
+
+// tanh(x). Also stores 1 - tanh(x)^2, without subtracting.
+template <class real> INLINE real tanh_and_slope(real x, real& slope) {
+    real e = exp(-2 * fabs(x)), inverse = 1 / (1 + e);
+    slope = 4 * e * inverse * inverse;
+    return tanh(x);
 }
 
 INLINE void report(const Job& job, Slot slot, Index position) {

@@ -40,10 +40,10 @@ INLINE void for_each_score(const Job& job, const Run<T>& row, Index begin, Index
 }
 
 // Zeros for a masked row, which is not read.
-template <class T> INLINE void clear_gradient(const Job& job, Index row, Index begin, Index end) {
-    Run<T> grad = row_of<T>(job, GRAD, row);
-    for_each_score<NO_READ>(job, grad, begin, end,
-                            [&](Index j, auto zeros) { grad.store(j, zeros); });
+template <class T> INLINE void clear(const Job& job, Slot slot, Index row, Index begin, Index end) {
+    Run<T> result = row_of<T>(job, slot, row);
+    for_each_score<NO_READ>(job, result, begin, end,
+                            [&](Index j, auto zeros) { result.store(j, zeros); });
 }
 
 template <class real> struct Sample {
@@ -76,6 +76,15 @@ INLINE Sample<real> weighed_sample_at(const Job& job, Index row, bool has_ids) {
     if (sample.label >= 0 && has(job, WEIGHT))
         sample.label_weight = row_of<real>(job, WEIGHT, row).template load<1>(sample.label).at[0];
     return sample;
+}
+
+// Or 0, if it has no label. The whole team calls this, and may then overwrite the row.
+template <class T>
+INLINE RealOf<T> score_at_label(const Job& job, Index row, const Sample<RealOf<T>>& sample) {
+    RealOf<T> score = 0;
+    if (sample.label >= 0) score = row_of<T>(job, INPUT, row).template load<1>(sample.label).at[0];
+    finish_reading(job);
+    return score;
 }
 
 template <class real> INLINE real row_scale(const Job& job, Index row, real weight) {

@@ -1,4 +1,4 @@
-// (p - q) * G in one pass, for probabilities p, smoothed class ids q, and G in WEIGHT.
+// (p - q) * G in one pass, for probabilities p, smoothed class ids q, and G in EXTRA.
 
 template <class T> INLINE void softmax_backward(const Job& job) {
     typedef RealOf<T> real;
@@ -7,14 +7,14 @@ template <class T> INLINE void softmax_backward(const Job& job) {
     for_each_item<real>(job, [&](Index row) {
         Sample<real> sample = sample_at<real>(job, row, true);
         if (!job.wants) return real(0);
-        if (sample.weight == 0) return clear_gradient<T>(job, row, 0, job.classes), real(0);
+        if (sample.weight == 0) return clear<T>(job, GRAD, row, 0, job.classes), real(0);
         real factor = row_scale(job, row, sample.factor());
         Run<T> grad = row_of<T>(job, GRAD, row);
         for_each_score<FIRST_READ>(
             job, row_of<T>(job, INPUT, row), 0, job.classes, [&](Index j, auto p) {
                 FOR_EACH(k, p) p.at[k] -= j + k == sample.label ? at_label : elsewhere;
-                if (has(job, WEIGHT)) {
-                    auto incoming = row_of<T>(job, WEIGHT, row).template load<decltype(p)::size>(j);
+                if (has(job, EXTRA)) {
+                    auto incoming = row_of<T>(job, EXTRA, row).template load<decltype(p)::size>(j);
                     FOR_EACH(k, p) p.at[k] *= incoming.at[k];
                 }
                 FOR_EACH(k, p) p.at[k] = times(factor, p.at[k]);

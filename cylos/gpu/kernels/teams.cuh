@@ -38,6 +38,11 @@ INLINE double sum_across(int size, double value) {
     return across(size, value, [](double a, double b) { return a + b; });
 }
 
+// What a team has read before this stays read, whatever it then writes in place.
+INLINE void finish_reading(const Job& job) {
+    across(job.team, 0, [](int a, int) { return a; });
+}
+
 INLINE int lane_in_team(const Job& job) { return threadIdx.x & (job.team - 1); }
 
 INLINE double denominator_of(const Job& job, Index group) {

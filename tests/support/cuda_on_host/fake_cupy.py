@@ -1,6 +1,6 @@
 """The parts of CuPy that cylos and its tests use, on host memory.
 
-Arrays have no arithmetic and refuse conversion, so a shortcut around the kernels would fail.
+Arrays have no operators and refuse conversion, so a shortcut around the kernels would fail.
 """
 
 import weakref
@@ -74,10 +74,21 @@ class ndarray:
         return ndarray(host.shape, host.dtype, self.data + offset, host.strides)
 
     def __getitem__(self, index):
+        index = _to_host(index if isinstance(index, tuple) else (index,))
         return self._like(self._host[(*index, ...)])
 
     def __setitem__(self, index, source):
-        self._host[index] = source._host
+        self._host[_to_host(index)] = source._host
+
+    def __len__(self):
+        return len(self._host)
+
+    @property
+    def T(self):
+        return self._like(self._host.T)
+
+    def astype(self, dtype, copy=True):
+        return self._like(self._host.astype(dtype, copy=copy))
 
     def transpose(self, axes):
         return self._like(self._host.transpose(axes))
@@ -97,14 +108,43 @@ empty = ndarray
 
 
 def asarray(host):
+    if isinstance(host, ndarray):
+        return host
     host = np.asarray(host)
     array = empty(host.shape, host.dtype)
     array._host[...] = host
     return array
 
 
-def zeros(shape, dtype):
-    return asarray(np.zeros(shape, dtype))
+def _to_host(argument):
+    if isinstance(argument, np.ndarray):
+        raise TypeError("a NumPy array was given where a CuPy array is needed")
+    if isinstance(argument, tuple):
+        return tuple(map(_to_host, argument))
+    return argument._host if isinstance(argument, ndarray) else argument
+
+
+def _as_in_numpy(function):
+    def on_device(*arguments, out=None):
+        if out is None:
+            return asarray(function(*_to_host(arguments)))
+        function(*_to_host(arguments), out=out._host)
+        return out
+
+    return on_device
+
+
+zeros, ones, indices, where = map(_as_in_numpy, [np.zeros, np.ones, np.indices, np.where])
+add, matmul = map(_as_in_numpy, [np.add, np.matmul])
+logical_and, not_equal = map(_as_in_numpy, [np.logical_and, np.not_equal])
+
+
+def broadcast_to(array, shape):
+    return array._like(np.broadcast_to(array._host, shape))
+
+
+def nonzero(array):
+    return tuple(map(asarray, np.nonzero(array.get())))
 
 
 def from_dlpack(producer):

@@ -1,0 +1,60 @@
+// Formulas of divergences, and of the likelihoods of counts and amounts.
+
+FORMULA kl_divergence(Arguments<real> a) {
+    return {nan_if_nan(a.x, times(a.t, log(a.t) - a.x)), 0 - a.t, 0};
+}
+
+FORMULA kl_divergence_of_logs(Arguments<real> a) {
+    real probability = exp(a.t);
+    return {nan_if_nan(a.x, times(probability, a.t - a.x)), 0 - probability, 0};
+}
+
+// The limit of a loss whose other terms cannot make up for an infinite `dominant`.
+template <class real> INLINE real unless_infinite(real dominant, real t, real loss) {
+    return nan_if_nan(t, fabs(dominant) == infinity() ? real(infinity()) : loss);
+}
+
+// Adds Stirling's approximation of log(t!) above 1.
+FORMULA with_stirling(Terms<real> terms, real t) {
+    if (t > 1) terms.loss += ((t + real(0.5)) * log(t) - t) + real(0.9189385332046728);
+    return terms;
+}
+
+FORMULA poisson_of_log(Arguments<real> a) {
+    real rate = exp(a.x);
+    return {unless_infinite(rate, a.t, rate - times(a.t, a.x)), rate - a.t, rate};
+}
+
+FORMULA poisson_of_rate(Arguments<real> a) {
+    real rate = a.x + a.options[0], ratio = a.t / rate;
+    real loss = unless_infinite(at_least(a.x, real(0)), a.t, a.x - times(a.t, log(rate)));
+    return {loss, a.t == 0 ? 1 : 1 - ratio, a.t == 0 ? 0 : ratio / rate};
+}
+
+FORMULA full_poisson_of_log(Arguments<real> a) { return with_stirling(poisson_of_log(a), a.t); }
+
+FORMULA full_poisson_of_rate(Arguments<real> a) { return with_stirling(poisson_of_rate(a), a.t); }
+
+FORMULA half_poisson_deviance(Arguments<real> a) {
+    real mean = exp(a.x), loss = times(a.t, log(a.t) - a.x) + (mean - a.t);
+    return {unless_infinite(mean, a.t, loss), mean - a.t, mean};
+}
+
+FORMULA half_gamma_deviance(Arguments<real> a) {
+    real ratio = a.t * exp(-a.x);
+    return {unless_infinite(ratio, a.t, (a.x - log(a.t)) + (ratio - 1)), 1 - ratio, ratio};
+}
+
+FORMULA half_tweedie_deviance(Arguments<real> arguments) {
+    real x = arguments.x, t = arguments.t;
+    real a = arguments.options[0], b = arguments.options[1];  // 2 and 1, each less the power
+    real upper = exp(a * x), lower = times(t, exp(b * x));
+    // A negative target is squared at a power of 0, and counts as 0 below that.
+    real saturated = exp(a * log(at_least(t, b == 1 ? -t : real(0))));
+    // Where both exponentials overflow, only the faster one counts.
+    if (x > 0 && upper == infinity()) lower = 0;
+    if (x < 0 && lower == infinity()) upper = 0;
+    real over_a = 1 / a, over_b = 1 / b;
+    return {nan_if_nan(t, (upper + saturated * over_b) * over_a - lower * over_b),
+            nan_if_nan(t, upper - lower), a * upper - b * lower};
+}

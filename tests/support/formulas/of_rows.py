@@ -1,0 +1,148 @@
+"""The losses over a class axis."""
+
+import numpy as np
+
+from .terms import Terms, times
+
+
+def softmax_parts(x):
+    """Return each logit's gap below the peak, its probability, and the log of their total."""
+    peak = x.max(axis=-1, keepdims=True)
+    gap = np.where(x == peak, 0, peak - x)
+    e = np.exp(-gap)
+    is_top = np.arange(x.shape[-1]) == x.argmax(axis=-1)[..., None]
+    excess = times(~is_top, e).sum(axis=-1, keepdims=True) + 0 * np.minimum(abs(peak), 1)
+    excess = np.where(np.isinf(peak) & (excess > 0), np.nan, excess)
+    return gap, e / (1 + excess), np.log1p(excess)
+
+
+def cross_entropy(
+    x,
+    target,
+    axis=-1,
+    weight=None,
+    ignore_index=-100,
+    label_smoothing=0.0,
+    z_loss=0.0,
+    softcap=None,
+):
+    has_ids = target.ndim < x.ndim
+    x = np.moveaxis(x, axis, -1)
+    classes = x.shape[-1]
+    eps = 8 + (weight is not None)
+    weight = np.ones(classes) if weight is None else weight
+    if has_ids:
+        mask, q = target == ignore_index, target[..., None] == np.arange(classes)
+        share = times(~mask, times(q, weight).sum(axis=-1))
+    else:
+        mask, q, share = False, np.moveaxis(target, axis, -1), 1.0
+    smoothing = np.longdouble(label_smoothing)
+    c = times(weight, (1 - smoothing) * q + smoothing / classes)
+    mass, size = row_sum(c), row_sum(abs(c))
+
+    blur = 0  # how far a gap may be off, in eps
+    if softcap:
+        slope, bend = np.cosh(x / softcap) ** -2, -2 * np.tanh(x / softcap) / softcap
+        slope_eps = 6 + 2 * np.minimum(abs(x) / softcap, 1000)
+        x = softcap * np.tanh(x / softcap)
+        blur = 6 * abs(x).max(axis=-1, keepdims=True)
+    gap, p, log_total = softmax_parts(x)
+    p_slack = times(p, eps + gap + blur)
+    others, others_slack = sum_of_others(p), sum_of_others(p_slack)
+    loss = row_sum(c * log_total + times(c, gap))
+    loss_slack = abs(c) * (row_sum(times(p, gap)) + blur * others)
+    loss_slack = row_sum(loss_slack + eps * times(abs(c), log_total + gap))
+    if has_ids and not smoothing:  # nothing is subtracted, so the bound is fully relative
+        grad, grad_slack = mass * np.where(q, -others, p), size * np.where(q, others_slack, p_slack)
+    else:
+        grad, grad_slack = mass * p - c, size * p_slack + eps * abs(c)
+    hessian, hessian_slack = mass * p * others, size * (p_slack * others + p * others_slack)
+
+    if z_loss:
+        peak = x.max(axis=-1, keepdims=True)
+        pull = 2 * z_loss * (peak + log_total)
+        pull_slack = 2 * z_loss * (eps * (abs(peak) + log_total) + row_sum(times(p, gap)) + blur)
+        loss, loss_slack = (
+            loss + pull**2 / (4 * z_loss),
+            loss_slack + abs(pull) * pull_slack / z_loss,
+        )
+        grad = grad + pull * p
+        grad_slack = grad_slack + (pull_slack + size) * p + abs(pull) * p_slack
+        hessian = hessian + pull * p * others + 2 * z_loss * p**2
+        hessian_slack += (pull_slack * p + abs(pull) * p_slack) * others
+        hessian_slack += abs(pull) * p * others_slack + 4 * z_loss * p * p_slack
+    if softcap:
+        terms = hessian * slope**2, grad * bend * slope
+        hessian_slack = hessian_slack * slope**2 + grad_slack * abs(bend) * slope
+        hessian, hessian_slack = sum(terms), hessian_slack + 2 * slope_eps * sum(map(abs, terms))
+        grad, grad_slack = grad * slope, (grad_slack + slope_eps * abs(grad)) * slope
+    parts = [np.moveaxis(part, -1, axis) for part in (grad, grad_slack, hessian, hessian_slack)]
+    losses = loss[..., 0], loss_slack[..., 0]
+    return Terms(*losses, *parts[:2], share, mask, axis % x.ndim, *parts[2:])
+
+
+def row_sum(x):
+    return x.sum(axis=-1, keepdims=True)
+
+
+def sum_of_others(x):
+    """Each row's sum less each of its elements, without subtracting."""
+    zeros = np.zeros_like(x[..., :1])
+    before = np.concatenate([zeros, x[..., :-1]], axis=-1).cumsum(axis=-1)
+    after = np.concatenate([zeros, x[..., :0:-1]], axis=-1).cumsum(axis=-1)
+    return before + after[..., ::-1] + 0 * x
+
+
+def nll_loss(x, target, axis=-1, weight=None, ignore_index=-100):
+    x = np.moveaxis(x, axis, -1)
+    mask, q = target == ignore_index, target[..., None] == np.arange(x.shape[-1])
+    c = times(q & ~mask[..., None], 1 if weight is None else weight) + np.zeros_like(x)
+    loss, grad = -times(c, x).sum(axis=-1), np.moveaxis(-c, -1, axis)
+    return Terms(loss, abs(loss), grad, abs(grad), c.sum(axis=-1), mask, axis % x.ndim)
+
+
+def multi_margin_loss(x, target, p=1, margin=1.0, weight=None):
+    classes = x.shape[-1]
+    q = target[..., None] == np.arange(classes)
+    factor = row_sum(times(q, 1 if weight is None else weight)) / np.longdouble(classes)
+    difference = x - row_sum(times(q, x))
+    hinges = times(~q, np.maximum(margin + difference, 0))
+    near_kink = ~q & (abs(margin + difference) < 1e-6) & (margin + difference != 0)
+    size = times((hinges > 0) | near_kink, abs(margin) + abs(difference))
+    if p == 2:
+        slopes, slope_slack, loss_slack = 2 * hinges, 2 * size, 2 * size * (hinges + 1e-6)
+    else:  # at a kink, either side's gradient will do
+        slopes, slope_slack, loss_slack = np.sign(hinges), near_kink / np.finfo("f4").eps, size
+    grad = np.where(q, -row_sum(slopes), slopes)
+    grad_slack = np.where(q, row_sum(slope_slack + 8 * slopes), slope_slack) + 2 * abs(grad)
+    loss, loss_slack = row_sum(hinges**p), row_sum(loss_slack + 10 * hinges**p)
+    parts = [times(factor, part) for part in (loss, loss_slack, grad, grad_slack)]
+    return Terms(parts[0][..., 0], parts[1][..., 0], *parts[2:], axis=x.ndim - 1)
+
+
+def multilabel_margin_loss(x, target):
+    rows, lists = np.atleast_2d(x), np.atleast_2d(target).astype(int)
+    loss, grad, kinks = np.zeros(len(rows), x.dtype), np.zeros_like(rows), np.zeros_like(rows)
+    size = np.zeros_like(loss)
+    for r, (row, ids) in enumerate(zip(rows, lists, strict=True)):
+        listed = ids[: np.r_[ids, -1].argmin()]
+        others = np.setdiff1d(np.arange(len(row)), listed)
+        difference = row[others] - row[listed, None]
+        hinges = 1 + difference
+        loss[r] = np.maximum(hinges, 0).sum()
+        size[r] = times(hinges > -1e-6, 1 + abs(difference)).sum()
+        near_kink = (abs(hinges) < 1e-7) & (hinges != 0)
+        for into, hits, sign in (grad, hinges > 0, -1), (kinks, near_kink, 1):
+            into[r, others] = hits.sum(axis=0)
+            np.add.at(into[r], listed, sign * hits.sum(axis=1))
+        grad[r] += np.where(np.isnan(loss[r]), np.nan, 0)
+    classes = rows.shape[1]
+    # At a kink, either side's gradient will do.
+    grad_slack = (abs(grad) + 1.01 * kinks / np.finfo(np.float32).eps) / classes
+    return Terms(
+        (loss / classes).reshape(x.shape[:-1]),
+        ((size + 8 * loss) / classes).reshape(x.shape[:-1]),
+        (grad / classes).reshape(x.shape),
+        grad_slack.reshape(x.shape),
+        axis=x.ndim - 1 if x.ndim else None,
+    )

@@ -1,0 +1,23 @@
+"""What a plain formula returns."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Terms(NamedTuple):
+    """Unreduced results. A slack is the allowed error, in units of the computing type's eps."""
+
+    loss: np.ndarray
+    loss_slack: np.ndarray
+    grad: np.ndarray
+    grad_slack: np.ndarray
+    share: np.ndarray | float = 1.0  # of the mean's denominator
+    mask: np.ndarray | bool = False
+    axis: int | None = None  # the input's axis that the loss lacks
+    hessian: np.ndarray | None = None
+    hessian_slack: np.ndarray | None = None
+
+
+def times(coefficient, x):
+    return np.where(coefficient == 0, 0, coefficient * x)
