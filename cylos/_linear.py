@@ -30,7 +30,9 @@ def _evaluate(call: _Call, batching: Batching, wants: int) -> Any:
     layer, entropy = call
     arrays, reduction, check = arguments_of(entropy)
     _check_scales(arrays, reduction)
-    total = find_denominator(entropy, batching)  # which also checks the shapes and the labels
+    # This also checks the shapes and the labels.
+    unscaled = entropy._replace(common={**entropy.common, "grad_output": None})
+    total = find_denominator(unscaled, batching)
     if reduction == "mean":
         arrays.setdefault("denominator", total)
     try:

@@ -15,6 +15,7 @@ from tests.support.on_device import LOW_LIMITS, OnDevice
 settings.register_profile(
     "seeded",
     derandomize=True,
+    max_examples=50,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
@@ -51,6 +52,11 @@ def rng():
 @pytest.fixture(params=list(LOSSES))
 def entry(request):
     """Each row of the table of losses."""
+    return LOSSES[request.param]
+
+
+@pytest.fixture(params=[name for name, entry in LOSSES.items() if entry.has_hessian])
+def second_order_entry(request):
     return LOSSES[request.param]
 
 

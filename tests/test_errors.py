@@ -56,8 +56,67 @@ def test_bad_input(entry, input, error, message):
 
 
 @pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("pinball_loss", {"quantile": 50}, r"quantile is 50.0, expected a number in \[0, 1\]"),
+        ("sigmoid_focal_loss", {"alpha": -1}, "alpha is -1.0"),
+        ("sigmoid_focal_loss", {"gamma": -1}, "gamma is -1.0, expected .* at least 0"),
+        ("binary_cross_entropy_with_logits", {"label_smoothing": 2}, "label_smoothing is 2.0"),
+        ("hinge_embedding_loss", {"margin": np.nan}, "margin is nan"),
+        ("kl_div", {"reduction": "batch"}, "expected one of .*'batchmean'"),
+        ("mse_loss", {"reduction": "batchmean"}, "reduction is 'batchmean'"),
+        ("poisson_nll_loss", {"eps": -1}, "eps is -1.0"),
+        ("tweedie_loss", {"power": 0.5}, "power is 0.5, expected at most 0 or at least 1"),
+        ("cross_entropy", {"z_loss": -1}, "z_loss is -1.0"),
+        ("cross_entropy", {"softcap": 0}, "softcap is 0.0, expected a positive"),
+        ("cross_entropy", {"softcap": np.inf}, "softcap is inf"),
+        ("multi_margin_loss", {"p": 3}, "p is 3, expected 1 or 2"),
+        ("multi_margin_loss", {}, r"target has shape \(4, 3\), expected \(4,\) for class ids"),
+        ("nll_loss", {}, r"target has shape \(4, 3\), expected \(4,\) for class ids"),
+    ],
+)
+def test_bad_option(name, options, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(cylos, name)(X, X, **options)
+
+
+def test_bad_pair_of_outs():
+    out = X.copy()
+    for given, error, message in [
+        (out, TypeError, "out is a ndarray, expected a pair"),
+        ((out,), ValueError, "out has length 1, expected a pair"),
+        ((out, out), ValueError, "out shares memory with out"),
+        ((None, out.T), ValueError, "out has shape"),
+    ]:
+        with pytest.raises(error, match=message):
+            cylos.mse_loss.grad_and_hessian_diag(X, X, out=given)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"input": 1.0}, ValueError, "expected an axis of features"),
+        ({"linear_weight": X.T}, ValueError, r"linear_weight has shape \(3, 4\), expected \(C, 3"),
+        ({"linear_weight": X[:0]}, ValueError, "at least one class"),
+        ({"linear_weight": X * 1j}, TypeError, "linear_weight has dtype complex"),
+        ({"linear_bias": X[0]}, ValueError, r"linear_bias has shape \(3,\), expected \(4,\)"),
+        ({"target": IDS[1:]}, ValueError, r"target has shape \(3,\), expected \(4,\)"),
+        ({"grad_output": X[0], "reduction": "none"}, ValueError, "grad_output has shape"),
+        ({"grad_output": IDS}, ValueError, "grad_output has shape .* expected a scalar"),
+        ({"denominator": 1, "reduction": "sum"}, ValueError, "expected 'mean'"),
+        ({"out": X}, TypeError, "unexpected keyword argument 'out'"),
+        ({"axis": 1}, TypeError, "unexpected keyword argument 'axis'"),
+    ],
+)
+def test_bad_linear_call(changes, error, message):
+    with pytest.raises(error, match=message):
+        cylos.linear_cross_entropy.grad(**{"input": X, "linear_weight": X, "target": IDS} | changes)
+
+
+@pytest.mark.parametrize(
     ("call", "error", "message"),
     [
+        (lambda: cylos.vmap(cylos.linear_cross_entropy), TypeError, "a loss of two arrays"),
         (lambda: cylos.mse_loss(X[:, :1], X[:, 0]), ValueError, r"target.reshape\(input.shape\)"),
         (lambda: cylos.mse_loss(X, 0.0), ValueError, "does not broadcast"),
         (lambda: cylos.mse_loss(X.astype(np.longdouble), X), TypeError, "astype"),

@@ -39,3 +39,11 @@ def test_strides_dtypes_and_weights_cost_no_copies(entry, rng, set_threads, shap
     extra = extra_bytes(entry.loss.value_and_grad, input, target, **keywords)
     rows = 2 * 10 * input[0].nbytes
     assert extra < input.nbytes / 100 + tiles + rows
+
+
+def test_linear_cross_entropy_holds_under_a_quarter_of_the_logits():
+    tokens, features, classes = 4096, 96, 50257
+    input, weight = np.zeros((tokens, features), "f4"), np.zeros((classes, features), "f4")
+    grad = cylos.linear_cross_entropy.grad
+    extra = extra_bytes(lambda: grad(input, weight, np.zeros(tokens, int))[:2])
+    assert extra < tokens * classes * 4 / 4

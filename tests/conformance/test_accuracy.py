@@ -17,12 +17,40 @@ def magnitudes(rng, dtype, largest, count):
 
 @wide_floats
 @pytest.mark.parametrize("label", [0, 1])
-def test_logistic_loss_at_any_logit(backend, rng, dtype, label):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("binary_cross_entropy_with_logits", {}),
+        ("soft_margin_loss", {}),
+        ("log_cosh_loss", {}),
+        *(("sigmoid_focal_loss", {"gamma": gamma}) for gamma in (0, 0.25, 2, 5)),
+    ],
+    ids=str,
+)
+def test_at_any_logit(backend, rng, dtype, label, name, options):
     reach = -1.05 * np.log(np.finfo(dtype).tiny)
     everywhere = magnitudes(rng, dtype, np.finfo(dtype).max, 5000)
     x = np.r_[everywhere, -everywhere, rng.uniform(-reach, reach, 20000), rng.normal(0, 2, 20000)]
-    loss = backend.binary_cross_entropy_with_logits
-    check_all_methods(loss, x.astype(dtype), np.full(x.shape, label), reduction="none")
+    target = np.full(x.shape, label or -(name == "soft_margin_loss"))
+    check_all_methods(getattr(backend, name), x.astype(dtype), target, reduction="none", **options)
+
+
+@wide_floats
+def test_exponentials_up_to_overflow_and_beyond(backend, rng, dtype):
+    edges = np.log([np.finfo(dtype).tiny, np.finfo(dtype).max])
+    near = [edge + np.spacing(edge) * np.arange(-50, 50) for edge in edges]
+    x = np.r_[*near, rng.uniform(*(1.05 * edges), 20000), 1e30, -1e30].astype(dtype)
+    check_all_methods(backend.poisson_nll_loss, x, np.zeros(x.shape), reduction="none")
+
+
+@wide_floats
+def test_logarithms_of_any_number(backend, rng, dtype):
+    x = np.r_[magnitudes(rng, dtype, np.finfo(dtype).max, 20000), rng.uniform(0.5, 2, 5000)]
+    x = np.r_[x[x > np.finfo(dtype).tiny], 0, -1, np.inf].astype(dtype)
+    options = {"log_input": False, "eps": 0, "reduction": "none"}
+    target = np.minimum(abs(x), 1e30) + (x == 0)  # which keeps the logarithm from being swamped
+    want = expected("poisson_nll_loss", x, target, **options)
+    want.value.check(backend.poisson_nll_loss(x, target, **options))
 
 
 @wide_floats

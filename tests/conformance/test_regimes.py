@@ -22,6 +22,7 @@ VARIANTS = {
     "smoothed": (False, {"label_smoothing": 0.2, "reduction": "none"}),
     "probabilities": (True, {"reduction": "sum"}),
     "smoothed probabilities": (True, {"label_smoothing": 0.2}),
+    "capped": (False, {"softcap": 5.0, "z_loss": 0.01}),
 }
 
 
@@ -59,6 +60,27 @@ def test_cross_entropy_in_place_with_infinities(backend, rng, regime, variant):
     value, grad = backend.cross_entropy.value_and_grad(logits, target, out=logits, **keywords)
     want.value.check(value)
     want.grad.check(grad)
+
+
+@pytest.mark.parametrize("dtype", arrays.FLOATS[:3], ids=str)
+@pytest.mark.parametrize("name", ["nll_loss", "multi_margin_loss"])
+@pytest.mark.parametrize("regime", CLASS_REGIMES)
+def test_one_pass_losses_in_place_with_a_bad_label(backend, rng, regime, name, dtype):
+    scores, labels, keywords = class_problem(rng, regime, "plain", dtype)
+    if name == "multi_margin_loss":
+        scores = np.moveaxis(scores, keywords.pop("axis"), -1)[(0,) * (scores.ndim - 2)]
+        labels, keywords["p"] = labels[(0,) * (labels.ndim - 1)], 2
+    axis = keywords.get("axis", -1)
+    keywords |= {"reduction": "none", "weight": rng.random(scores.shape[axis])}
+    want = expected(name, scores, labels, **keywords)
+    last = (-1,) * labels.ndim
+    labels[last] = -1
+    want.value.exact[last] = np.moveaxis(want.grad.exact, axis, -1)[last] = np.nan
+    pair = getattr(backend, name).value_and_grad(
+        scores, labels, out=scores, check=False, **keywords
+    )
+    want.value.check(pair[0])
+    want.grad.check(pair[1])
 
 
 @pytest.mark.parametrize("variant", ["plain", "probabilities"])

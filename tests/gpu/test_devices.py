@@ -97,3 +97,14 @@ def test_host_scalars_go_with_device_arrays(cupy, scalar):
     x = np.array([1.0, 3.0])
     result = cylos.addcmul(cupy.asarray(x), scalar, cupy.asarray(x), value=2)
     np.testing.assert_allclose(result.get(), x + 2 * complex(scalar) * x, rtol=1e-15)
+
+
+def test_linear_cross_entropy_waits_only_to_check(cupy, rng):
+    arguments = [
+        cupy.asarray(a) for a in (rng.random((5, 3)), rng.random((4, 3)), [0, -100] * 2 + [1])
+    ]
+    waits = fake_cupy.events["waits"]
+    cylos.linear_cross_entropy.value_and_grad(*arguments, check=False)
+    assert fake_cupy.events["waits"] == waits
+    with pytest.raises(TypeError, match="linear_weight on the host"):
+        cylos.linear_cross_entropy(arguments[0], np.ones((4, 3)), arguments[2])

@@ -1,5 +1,6 @@
 """The losses that PyTorch also has give its results, options and denominators included."""
 
+import inspect
 import itertools
 
 import numpy as np
@@ -21,7 +22,8 @@ def torch_results(name, input, target, **options):
 
 
 def option_sets(entry, rng, weight_shape):
-    choices = {name: [None, *values] for name, values in entry.options.items()}
+    theirs = inspect.signature(getattr(functional, entry.name)).parameters
+    choices = {name: [None, *values] for name, values in entry.options.items() if name in theirs}
     choices |= {name: [None, rng.random(weight_shape) + 0.5] for name in entry.arrays}
     for values in itertools.product(*choices.values()):
         yield {k: v for k, v in zip(choices, values, strict=True) if v is not None}
@@ -29,10 +31,11 @@ def option_sets(entry, rng, weight_shape):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("entry", SHARED, ids=lambda entry: entry.name)
+@pytest.mark.filterwarnings("ignore:reduction:UserWarning")  # kl_div's advice against "mean"
 def test_same_results_as_pytorch(entry, rng, reduction):
-    shape = (6, 5, 4) if entry.over_classes else (6, 5)
+    shape = (6, 5, 4) if entry.has_axis else (6, 5)
     input, typical = entry.sample(rng, shape, axis=1)
-    axis = {"axis": 1} if entry.over_classes else {}
+    axis = {"axis": 1} if entry.has_axis else {}
     for options in option_sets(entry, rng, shape[1] if entry.over_classes else shape):
         soft = [] if "ignore_index" in options else [sample(rng, shape) for sample in entry.targets]
         for target in typical, *soft:

@@ -84,8 +84,8 @@ def expected(
     # An unweighted result below the smallest normal number may be 0.
     floor = tiny * 4 * max([1, *(np.max(abs(v), initial=0) for v in _own_weights(options))])
 
-    def scaled(exact, slack, factor, roundings):
-        tolerance = times(abs(factor), eps * (slack + roundings * abs(exact)) + floor)
+    def scaled(exact, slack, factor, roundings, gain=1):
+        tolerance = times(abs(factor), eps * (slack + roundings * abs(exact)) + floor * gain)
         return Bounded(times(factor, exact), tolerance + tiny * (factor != 0))
 
     roundings = int(sample_weight is not None)
@@ -105,7 +105,7 @@ def expected(
         factor = np.expand_dims(factor, terms.axis)
     grad, hessian = scaled(terms.grad, terms.grad_slack, factor, roundings), None
     if terms.hessian is not None:
-        hessian = scaled(terms.hessian, terms.hessian_slack, factor, roundings)
+        hessian = scaled(terms.hessian, terms.hessian_slack, factor, roundings, terms.hessian_gain)
     return Expected(value, grad, total_share, hessian)
 
 

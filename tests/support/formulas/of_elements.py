@@ -100,12 +100,13 @@ def sigmoid_focal_loss(x, t, alpha=0.25, gamma=2.0):
     slopes, pull = [(1 - t) * p, -t * q], times(gamma * rate, entropy)
     bends = [p * q, *(2 * gamma * rate * slope for slope in slopes)]
     bends += [pull * gamma * rate, -pull * rate, pull * q, -pull * p]
-    return elementwise(
+    terms = elementwise(
         [times(alpha, miss**gamma * entropy), nan_if_nan(x)],
         [focus * term for term in (*slopes, pull)],
         [focus * term for term in bends],
         eps=8 + times(gamma, 2 + 2 * abs(np.log(miss)) * (gamma != 2)),
     )
+    return terms._replace(hessian_gain=1 + gamma * np.minimum(abs(x), 1000))
 
 
 def soft_margin_loss(x, t):
@@ -145,14 +146,17 @@ def poisson_nll_loss(x, t, log_input=True, full=False, eps=1e-8):
         loss = with_limit([times(t, -x)], np.exp(x))
         return elementwise(loss + stirling, [np.exp(x), -t], [np.exp(x)])
     rate = x + eps
-    loss = with_limit([times(t, -np.log(rate))], x) + [t, -t]  # the rate is rounded
+    loss = [*with_limit([times(t, -np.log(rate))], x), t, -t]  # the rate is rounded
     return elementwise(loss + stirling, [1, times(t, -1 / rate)], [times(t, rate**-2)])
 
 
 def tweedie_loss(x, t, power=1.5):
     a, b = 2 - np.longdouble(power), 1 - np.longdouble(power)
     upper, lower = np.exp(times(a, x)), times(t, np.exp(times(b, x)))
-    upper, lower = times(~np.isinf(lower) | (x > 0), upper), times(~np.isinf(upper), lower)
+    upper, lower = (
+        times(~np.isinf(lower) | (x > 0), upper),
+        times(~np.isinf(upper) | (x < 0), lower),
+    )
     upper = upper + nan_if_nan(t) + (0 if a == 0 else nan_if_nan(x))
     if power == 1:
         loss = with_limit([times(t, np.log(t)), times(t, -x), -t], upper)

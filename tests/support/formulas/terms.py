@@ -17,6 +17,7 @@ class Terms(NamedTuple):
     axis: int | None = None  # the input's axis that the loss lacks
     hessian: np.ndarray | None = None
     hessian_slack: np.ndarray | None = None
+    hessian_gain: np.ndarray | float = 1.0  # on an exponential that may have underflowed to 0
 
 
 def times(coefficient, x):

@@ -1,0 +1,44 @@
+"""What is particular to kl_div and tweedie_loss: a further reduction, and domains."""
+
+import numpy as np
+import pytest
+
+from tests.support.reference import check_all_methods, expected
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (4, 3), (4, 3, 70)], ids=str)
+@pytest.mark.parametrize("weighted_axes", [None, 1, 3])
+def test_batchmean_is_a_mean_that_counts_the_first_axis(backend, rng, shape, weighted_axes):
+    input, target = np.asarray(rng.normal(size=shape)), np.asarray(rng.random(shape))
+    weights = np.asarray(rng.random(shape[:weighted_axes])) if weighted_axes else np.ones(())
+    keywords = {"sample_weight": weights} if weighted_axes else {}
+    count = weights.mean() * (shape or [1])[0]
+    found = backend.kl_div.denominator(input, target, reduction="batchmean", **keywords)
+    assert found == pytest.approx(count, 1e-14)
+    for given in {}, {"denominator": 7.0}:
+        want = expected("kl_div", input, target, **{"denominator": count, **keywords, **given})
+        pair = backend.kl_div.value_and_grad(
+            input, target, reduction="batchmean", **keywords, **given
+        )
+        np.testing.assert_allclose(pair[0], want.value.exact.astype(float), 1e-13)
+        np.testing.assert_allclose(pair[1], want.grad.exact.astype(float), 1e-13)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("power", "bad"), [(1, -1e-9), (1.5, -2.0), (2, 0.0), (3, 0.0)])
+def test_tweedie_targets_outside_the_distribution_raise(backend, dtype, power, bad):
+    input, target = np.zeros(3, dtype), np.array([1, bad, 2])
+    with pytest.raises(ValueError, match=rf"target\[1\] is {bad}, expected a (non-neg|pos)"):
+        backend.tweedie_loss(input, target, power=power)
+    pair = backend.tweedie_loss.value_and_grad(
+        input, target, power=power, reduction="none", check=False
+    )
+    assert np.isnan(pair).tolist() == [[False, True, False]] * 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("power", [-1.5, 0, 1, 1.5, 2, 3])
+def test_tweedie_limits(backend, dtype, power):
+    targets = [0.5] + [0.0] * (power < 2) + [-2.0] * (power <= 0)
+    input, target = np.meshgrid(np.array([-np.inf, np.inf, 0, 2, np.nan], dtype), targets)
+    check_all_methods(backend.tweedie_loss, input, target, power=power, reduction="none")
