@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := setup.py $(wildcard cylos/*.pyx cylos/kernels/*.* cylos/kernels/*/*)
 
-.PHONY: build demo test test-peers test-cuda lint compare bench clean
+.PHONY: build demo test test-peers test-cuda lint compare cliffs charts bench clean
 .PRECIOUS: .venv/.group-%
 
 $(BIN)/python:
@@ -42,6 +42,13 @@ lint: .venv/.group-lint
 
 compare: build .venv/.group-peers
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.linear)
+
+cliffs: build .venv/.group-test
+	$(BIN)/python -m benchmarks.cliffs $(ARGS)
+
+charts: build .venv/.group-charts
+	$(BIN)/python tools/draw_charts.py
 
 bench: .venv/.group-bench
 	$(BIN)/asv machine --yes

@@ -24,6 +24,7 @@ class Case(NamedTuple):
     options: Mapping[str, Any] = {}
     labels: int | None = None  # in each row, for a multilabel loss
     vmapped: bool = False
+    hessian: bool = False  # time grad_and_hessian_diag instead
 
     @property
     def name(self) -> str:
@@ -32,6 +33,7 @@ class Case(NamedTuple):
             for n in self.shape
         )
         function = f"vmap({self.function})" if self.vmapped else self.function
+        function += ".grad_and_hessian_diag" * self.hessian
         details = [f"{key}={value}" for key, value in self.options.items()]
         details += [f"with {self.labels} labels"] if self.labels else []
         return " ".join([function, size, *details, self.dtype]).removesuffix(" float32")
@@ -48,15 +50,16 @@ class Case(NamedTuple):
         if self.function in ("addcmul", "addcdiv"):
             return scores(rng, self.shape), scores(rng, self.shape), weights(rng, self.shape)
         data, labels = LOSSES["cross_entropy"].sample(rng, self.shape)
-        return (
-            (data,) if self.function == "softmax_output" else (cylos.softmax_output(data), labels)
-        )
+        if self.function == "softmax_output_backward":
+            return cylos.softmax_output(data), labels
+        return (data,)
 
     def call(self, *arguments: np.ndarray) -> Callable[[], Any]:
         """Return a function that computes the case's results with cylos."""
         function, options = getattr(cylos, self.function), self.options
         if self.function in LOSSES:
-            function = (cylos.vmap(function) if self.vmapped else function).value_and_grad
+            loss = cylos.vmap(function) if self.vmapped else function
+            function = loss.grad_and_hessian_diag if self.hessian else loss.value_and_grad
         return lambda: function(*arguments, **options)
 
 
@@ -64,6 +67,7 @@ ELEMENTWISE = [
     name for name, entry in LOSSES.items() if not (entry.over_classes or entry.over_rows)
 ]
 LOGITS = "binary_cross_entropy_with_logits"
+ADJUSTMENTS = [{"z_loss": 1e-4}, {"softcap": 30.0}]
 
 CASES = {
     case.name: case
@@ -73,6 +77,17 @@ CASES = {
         Case("cross_entropy", (1024, 1024)),
         Case("cross_entropy", (512, 50257)),
         Case("cross_entropy", (8, 21, 256, 256), options={"axis": 1}),
+        *(Case("cross_entropy", (1024, 1024), options=options) for options in ADJUSTMENTS),
+        Case(LOGITS, (2**20,), options={"label_smoothing": 0.1}),
+        *(
+            Case(name, shape)
+            for name in ("nll_loss", "multi_margin_loss")
+            for shape in [(100000, 10), (1024, 1024)]
+        ),
+        Case("multilabel_soft_margin_loss", (1024, 1024)),
+        *(Case(name, (1024, 1024)) for name in ("softmax", "log_softmax", "logsumexp")),
+        Case(LOGITS, (2**20,), hessian=True),
+        Case("cross_entropy", (100000, 10), hessian=True),
         *(Case(name, (2**24,)) for name in ELEMENTWISE),
         Case(LOGITS, (2**20,), "float64"),
         Case("cross_entropy", (1024, 1024), "float64"),
@@ -86,6 +101,6 @@ CASES = {
         Case(LOGITS, (256, 4096), vmapped=True),
         Case("sigmoid_cross_entropy_with_logits", (1024, 1024)),
         *(Case(name, (2**20,), options={"value": 0.5}) for name in ("addcmul", "addcdiv")),
-        *(Case(name, (1024, 1024)) for name in ("softmax_output", "softmax_output_backward")),
+        Case("softmax_output_backward", (1024, 1024)),
     ]
 }

@@ -9,10 +9,8 @@ import json
 import multiprocessing
 import os
 import re
-import statistics
 import sys
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,15 +21,9 @@ import numpy as np
 import cylos
 
 from .cases import CASES
-from .contenders import CONTENDERS, PEERS
+from .contenders import CONTENDERS, PEERS, Scaled
+from .timing import in_turns, median_seconds, restart_with_a_warm_allocator
 
-# Without these, glibc returns large results to the system, and page faults dominate.
-WARM_ALLOCATOR = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(16 << 30),
-    "MALLOC_ARENA_MAX": "1",
-}
-TURN_SECONDS = 0.3
 PAUSE_SECONDS = 0.05  # for the last contender's threads to stop spinning
 TOLERANCE = {"float64": 1e-9, "float32": 1e-3, "float16": 5e-2, "bfloat16": 5e-2}
 
@@ -55,23 +47,13 @@ def load(contender: str, name: str) -> list[np.ndarray] | None:
     results = call()
     if results is None:
         return []
-    results = list(results) if isinstance(results, tuple) else [results]
-    scale = results.pop() if len(results) == 3 else 1
-    samples = [_as_numpy(result).ravel()[::101] for result in results]
-    return [*samples[:-1], samples[-1] * scale]
-
-
-def median_seconds(call: Callable[[], Any], duration: float = TURN_SECONDS) -> float:
-    times: list[float] = []
-    deadline = time.perf_counter() + duration
-    while not times or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    results, factors = results if isinstance(results, Scaled) else (results, (1, 1))
+    results = results if isinstance(results, tuple) else (results,)
+    return [_as_numpy(r).ravel()[::101] * f for r, f in zip(results, factors, strict=False)]
 
 
 def take_turn() -> float:
+    time.sleep(PAUSE_SECONDS)
     return median_seconds(_current["call"])
 
 
@@ -84,17 +66,13 @@ def agree(ours: list[np.ndarray], theirs: list[np.ndarray], dtype: str) -> bool:
 
 def measure(name: str, workers: dict[str, ProcessPoolExecutor], rounds: int) -> dict[str, float]:
     samples = {who: worker.submit(load, who, name).result() for who, worker in workers.items()}
-    times: dict[str, list[float]] = {}
+    turns = {}
     for who, sample in samples.items():
         if sample is not None and agree(samples["cylos"], sample, CASES[name].dtype):
-            times[who] = []
+            turns[who] = lambda worker=workers[who]: worker.submit(take_turn).result()
         elif sample is not None:
             print(f"{who} disagrees with cylos on {name}, and is not timed", file=sys.stderr)
-    for _ in range(rounds):
-        for who, turns in times.items():
-            time.sleep(PAUSE_SECONDS)
-            turns.append(workers[who].submit(take_turn).result())
-    return {who: statistics.median(turns) for who, turns in times.items()}
+    return in_turns(turns, rounds)
 
 
 def table_row(name: str, seconds: dict[str, float], columns: list[str]) -> str:
@@ -114,8 +92,9 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the times, in seconds, to this file")
     arguments = parser.parse_args()
 
+    restart_with_a_warm_allocator()
     threads = cylos.get_num_threads()
-    os.environ.update(WARM_ALLOCATOR, OMP_NUM_THREADS=str(threads), TF_CPP_MIN_LOG_LEVEL="3")
+    os.environ.update(OMP_NUM_THREADS=str(threads), TF_CPP_MIN_LOG_LEVEL="3")
     columns = list(dict.fromkeys(["cylos", *arguments.against]))
     print(f"Milliseconds for one call, on {threads} threads.\n")
     print(f"| case | {' | '.join(columns)} | against the fastest peer | of the memory limit |")

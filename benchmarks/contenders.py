@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,13 @@ from .catalogue import LOSSES
 
 Call = Callable[[], Any]
 THREADS = int(os.environ.get("OMP_NUM_THREADS", "1"))
+
+
+class Scaled(NamedTuple):
+    """Results that are the same as cylos's once they are multiplied by these factors."""
+
+    results: tuple[Any, ...]
+    factors: tuple[float, ...]
 
 
 def to_torch(array: np.ndarray) -> Any:
@@ -32,25 +39,18 @@ def to_torch(array: np.ndarray) -> Any:
 
 def _torch_function(case: Case) -> Callable[..., Any]:
     import torch
-    from torch.nn import functional
 
-    def subtract_labels(p: Any, labels: Any) -> Any:
-        return p.scatter_add(1, labels[:, None], p.new_full((len(p), 1), -1))
+    from .torch_ports import PORTS
 
-    # What a porter would write for the operators that PyTorch lacks.
-    function = {
-        "sigmoid_cross_entropy_with_logits": lambda x, t: (
-            functional.binary_cross_entropy_with_logits(x, t, reduction="none").mean(-1)
-        ),
-        "softmax_output": partial(torch.softmax, dim=-1),
-        "softmax_output_backward": subtract_labels,
-    }.get(case.function) or getattr(functional if case.function in LOSSES else torch, case.function)
+    library = torch.nn.functional if case.function in LOSSES else torch
+    function = PORTS.get(case.function) or getattr(library, case.function)
     function = partial(function, **{k: v for k, v in case.options.items() if k != "axis"})
     return torch.func.vmap(function) if case.vmapped else function
 
 
 def torch_eager(case: Case, *arrays: np.ndarray) -> Call | None:
-    if (case.labels or 0) * arrays[0].size > 10**8:  # it would take seconds for each call
+    # With that many labels, it would take seconds for each call.
+    if case.hessian or (case.labels or 0) * arrays[0].size > 10**8:
         return None
     return eager_on(case, *map(to_torch, arrays))
 
@@ -72,7 +72,8 @@ def eager_on(case: Case, *tensors: Any) -> Call:
 
 
 def torch_compile(case: Case, *arrays: np.ndarray) -> Call | None:
-    if case.labels:  # it calls the eager kernel, or builds a tensor of classes^2 for each row
+    # With labels, it calls the eager kernel, or builds a tensor of classes^2 for each row.
+    if case.hessian or case.labels:
         return None
     return compiled_on(case, *map(to_torch, arrays))
 
@@ -100,26 +101,21 @@ def compiled_on(case: Case, *tensors: Any) -> Call:
 
 def jitted_optax(case: Case, *arrays: np.ndarray) -> Call | None:
     import jax
-    import jax.numpy as jnp
-    from optax import losses
+
+    from .jax_ports import OPERATORS, UNREDUCED
 
     jax.config.update("jax_enable_x64", case.dtype == "float64")
-    unreduced = {
-        "mse_loss": losses.squared_error,
-        "huber_loss": losses.huber_loss,
-        "smooth_l1_loss": losses.huber_loss,  # the same function, at the default beta
-        # optax has none, so this is what its users would write.
-        "binary_cross_entropy": lambda p, t: -t * jnp.log(p) - (1 - t) * jnp.log1p(-p),
-        "binary_cross_entropy_with_logits": losses.sigmoid_binary_cross_entropy,
-        "sigmoid_cross_entropy_with_logits": losses.sigmoid_binary_cross_entropy,
-        "cross_entropy": losses.softmax_cross_entropy_with_integer_labels,
-    }.get(case.function)
-    if unreduced is None or case.dtype == "float16":  # float16 overflows in its mean
-        return None
-    both = jax.value_and_grad(lambda x, t: unreduced(x, t, **case.options).mean())
-    both = jax.jit(jax.vmap(both) if case.vmapped or LOSSES[case.function].over_rows else both)
-    on_device = [jnp.asarray(array) for array in arrays]
-    return lambda: jax.block_until_ready(both(*on_device))
+    if case.function in OPERATORS:
+        function = OPERATORS[case.function]
+    elif case.function not in UNREDUCED or case.hessian or case.dtype == "float16":
+        return None  # float16 overflows in its mean
+    else:
+        unreduced = partial(UNREDUCED[case.function], **case.options)
+        function = jax.value_and_grad(lambda x, t: unreduced(x, t).mean())
+        if case.vmapped or case.function == "sigmoid_cross_entropy_with_logits":
+            function = jax.vmap(function)
+    jitted, on_device = jax.jit(function), [jax.numpy.asarray(array) for array in arrays]
+    return lambda: jax.block_until_ready(jitted(*on_device))
 
 
 def sklearn_loss(case: Case, *arrays: np.ndarray) -> Call | None:
@@ -128,8 +124,12 @@ def sklearn_loss(case: Case, *arrays: np.ndarray) -> Call | None:
     input, target = arrays[0], arrays[-1]
     loss, factor = {
         "mse_loss": (losses.HalfSquaredError(), 2),
+        "l1_loss": (losses.AbsoluteError(), 1),
         "huber_loss": (losses.HuberLoss(delta=1.0), 1),
         "smooth_l1_loss": (losses.HuberLoss(delta=1.0), 1),
+        "pinball_loss": (losses.PinballLoss(), 1),
+        "poisson_nll_loss": (losses.HalfPoissonLoss(), 1),
+        "tweedie_loss": (losses.HalfTweedieLoss(), 1),
         "binary_cross_entropy_with_logits": (losses.HalfBinomialLoss(), 1),
         "cross_entropy": (losses.HalfMultinomialLoss(n_classes=input.shape[-1]), 1),
     }.get(case.function, (None, 0))
@@ -138,11 +138,16 @@ def sklearn_loss(case: Case, *arrays: np.ndarray) -> Call | None:
     if input.shape == target.shape:
         input, target = input.ravel(), target.ravel()
     target = target.astype(input.dtype)
+    # Its users can fold the derivatives' scale into their next step, so that is not timed.
+    # Nor is the Tweedie term that depends on the target alone.
+    scale = factor / len(target)
+    constant = loss.constant_to_optimal_zero(target).mean() * (case.function == "tweedie_loss")
 
-    def call() -> tuple[Any, Any, float]:
+    def call() -> Scaled:
+        if case.hessian:
+            return Scaled(loss.gradient_hessian(target, input, n_threads=THREADS), (scale, scale))
         values, grad = loss.loss_gradient(target, input, n_threads=THREADS)
-        # Its users can fold the gradient's scale into their next step, so it is not timed.
-        return factor * values.mean(), grad, factor / len(target)
+        return Scaled((values.mean() + constant, grad), (factor, scale))
 
     return call
 
@@ -159,6 +164,8 @@ def _memory_loops() -> ctypes.CDLL:
 
 def memory_limit(case: Case, *arrays: np.ndarray) -> Call | None:
     if arrays[0].size < 2**16:  # only the cost of calling would be measured
+        return None
+    if case.hessian or case.function in ("nll_loss", "logsumexp"):  # which move other bytes
         return None
     loops, size = _memory_loops(), arrays[0].nbytes
     streamed = [a.ctypes.data for a in arrays if a.nbytes == size]

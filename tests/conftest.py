@@ -30,6 +30,7 @@ def pytest_addoption(parser):
         default="cpu",
         help="where the conformance tests run",
     )
+    parser.addoption("--every-kernel", action="store_true", help="have NVRTC compile them all")
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -10,7 +10,11 @@ from cylos.gpu._source import OPTIONS
 from tests.support.gpu_kernels import every_kernel
 
 KERNELS = {kernel.call: kernel for kernel in every_kernel()}
-FAST_PATHS = re.compile("combine_reals|_rows<|softmax_backward|elementwise<(?!.*return one)")
+FAST_PATHS = re.compile("combine_reals|_rows<|softmax_backward|margin_of|elementwise<(?!.*return one)")
+# Unless asked for all, most formulas are compiled only where registers are scarcest.
+REPETITIVE = re.compile(
+    "elementwise<(?!float, true|__nv_bfloat16, true|double, false|.*return (logistic|one))"
+)
 SAMPLE = [
     c for c in KERNELS if re.search(r"bfloat16, (IDS|true>.* logistic)|margin<float|add_p", c)
 ]
@@ -36,10 +40,13 @@ def compile_for(architecture, kernel):
     return report, ptx
 
 
-@pytest.mark.parametrize(
-    ("architecture", "call"),
-    [(90, call) for call in KERNELS] + [(sm, call) for sm in (75, 80, 100) for call in SAMPLE],
-)
+def pytest_generate_tests(metafunc):
+    every = metafunc.config.getoption("every_kernel")
+    calls = [call for call in KERNELS if every or not REPETITIVE.match(call)]
+    others = [(sm, call) for sm in (75, 80, 100) for call in SAMPLE]
+    metafunc.parametrize(("architecture", "call"), [(90, call) for call in calls] + others)
+
+
 def test_no_spills_and_wide_accesses(architecture, call):
     report, ptx = compile_for(architecture, KERNELS[call])
     assert "warning" not in report, report

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.support.cuda_on_host import runner
+from tests.support.cuda_on_host.formula_switch import share_among_formulas
 
 events = Counter()  # of launches, and of waits for the device
 _allocations = weakref.WeakValueDictionary()
@@ -167,4 +168,5 @@ class RawKernel:
             for arg in args
         ]
         reachable = [m for (device, _), m in _allocations.items() if device == _current_devices[-1]]
-        runner.launch(self.code, self.name, *grid, *block, values, shared_mem, reachable[::-1])
+        code, choice = share_among_formulas(self.code)
+        runner.launch(code, self.name, *grid, *block, values, shared_mem, reachable[::-1], choice)

@@ -73,7 +73,8 @@ def _kernel(source, name, packed):
     """Compile a kernel that takes its arguments from a structure of dtype `packed`."""
     if re.search(r"(?<!extern )__shared__", source):
         raise KernelError("static shared memory is not supported")
-    lines = [source, f"using HostTypes = decltype(host_parameters({name}));"]
+    lines = ["int host_chosen;", "UNCHECKED int host_choice() { return host_chosen; }"]
+    lines += [source, f"using HostTypes = decltype(host_parameters({name}));"]
     lines += [
         f"static_assert(std::tuple_size_v<HostTypes> == {len(packed.names)}, "
         '"argument count is wrong");'
@@ -97,12 +98,13 @@ def _kernel(source, name, packed):
     return _library("\n".join(lines), CHECKED, _scheduler()._name)
 
 
-def launch(source, name, grid, block, arguments, shared_bytes, allocations):
+def launch(source, name, grid, block, arguments, shared_bytes, allocations, choice=0):
     """Run a kernel. `arguments` are NumPy scalars, and `allocations` the memory it may touch."""
     if not (0 < grid < 2**21 and 0 < block <= 1024 and block % 32 == 0):
         raise KernelError(f"bad launch of {grid} blocks of {block} threads")
     dtype = np.dtype([(f"f{i}", value.dtype) for i, value in enumerate(arguments)], align=True)
     library, packed = _kernel(source, name, dtype), np.array([tuple(arguments)], dtype)
+    ctypes.c_int.in_dll(library, "host_chosen").value = choice
     shared = ctypes.c_void_p.in_dll(library, "host_shared").value
     bounds = [*np.lib.array_utils.byte_bounds(packed), shared, shared + shared_bytes]
     for memory in allocations:

@@ -1,0 +1,64 @@
+"""What a PyTorch user would write for the operators and options that it lacks."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def cross_entropy(x: Tensor, ids: Tensor, z_loss: float = 0, softcap: float = 0) -> Tensor:
+    x = softcap * torch.tanh(x / softcap) if softcap else x
+    entropy = functional.cross_entropy(x, ids)
+    return entropy + z_loss * x.logsumexp(1).square().mean() if z_loss else entropy
+
+
+def binary_cross_entropy_with_logits(x: Tensor, t: Tensor, label_smoothing: float = 0) -> Tensor:
+    t = t * (1 - label_smoothing) + label_smoothing / 2 if label_smoothing else t
+    return functional.binary_cross_entropy_with_logits(x, t)
+
+
+def sigmoid_cross_entropy_with_logits(x: Tensor, t: Tensor) -> Tensor:
+    return functional.binary_cross_entropy_with_logits(x, t, reduction="none").mean(-1)
+
+
+def sigmoid_focal_loss(x: Tensor, t: Tensor) -> Tensor:
+    miss = torch.lerp(x.sigmoid(), 1 - x.sigmoid(), t)
+    entropy = functional.binary_cross_entropy_with_logits(x, t, reduction="none")
+    return ((0.75 - 0.5 * t) * miss.square() * entropy).mean()
+
+
+def log_cosh_loss(x: Tensor, t: Tensor) -> Tensor:
+    d = x - t
+    return (d + functional.softplus(-2 * d)).mean() - 0.6931471805599453
+
+
+def pinball_loss(x: Tensor, t: Tensor, quantile: float = 0.5) -> Tensor:
+    d = x - t
+    return torch.maximum((1 - quantile) * d, -quantile * d).mean()
+
+
+def tweedie_loss(x: Tensor, t: Tensor, power: float = 1.5) -> Tensor:
+    a, b = 2 - power, 1 - power
+    return (t**a / (a * b) - t * (b * x).exp() / b + (a * x).exp() / a).mean()
+
+
+def softmax_output_backward(p: Tensor, labels: Tensor) -> Tensor:
+    return p.scatter_add(1, labels[:, None], p.new_full((len(p), 1), -1))
+
+
+PORTS = {
+    function.__name__: function
+    for function in [
+        cross_entropy,
+        binary_cross_entropy_with_logits,
+        sigmoid_cross_entropy_with_logits,
+        sigmoid_focal_loss,
+        log_cosh_loss,
+        pinball_loss,
+        tweedie_loss,
+        softmax_output_backward,
+    ]
+} | {
+    name: partial(getattr(torch, name), dim=-1) for name in ("softmax", "log_softmax", "logsumexp")
+}
