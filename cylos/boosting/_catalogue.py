@@ -1,0 +1,127 @@
+"""Which recipe boosts each loss, and why some losses and options have none."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+import cylos
+from cylos._loss import Common, Loss
+from cylos.boosting import _recipes as recipes
+from cylos.boosting._links import LOGIT
+from cylos.boosting._recipes import WEIGHT_OPTIONS, Recipe
+from cylos.boosting._samples import weight_array
+
+_LOGISTIC = "binary_cross_entropy_with_logits"
+_UNBOUNDED = "falls without limit as a score runs away"
+_REFUSED_LOSSES = {  # the reason, and the alternative
+    "binary_cross_entropy": ("takes probabilities, which raw scores are not", _LOGISTIC),
+    "hinge_embedding_loss": (_UNBOUNDED, "soft_margin_loss"),
+    "kl_div": (_UNBOUNDED, "cross_entropy, which takes probabilities as targets"),
+    "linear_cross_entropy": ("has no Hessian", "cross_entropy"),
+    "multi_margin_loss": ("has no Hessian", "cross_entropy"),
+    "multilabel_margin_loss": ("has no Hessian", "multilabel_soft_margin_loss"),
+    "nll_loss": ("has no Hessian", "cross_entropy"),
+}
+_DEFAULT_ONLY = {  # options, likewise
+    "log_input": ("takes rates, which raw scores are not", "log_input=True"),
+    "log_D_trick": (_UNBOUNDED, _LOGISTIC),
+    "unjoined_lr_loss": (_UNBOUNDED, _LOGISTIC),
+    "softcap": ("is not convex", "the booster's max_delta_step"),
+    "z_loss": ("is not convex", "label_smoothing"),
+}
+_SET_BY_THE_BOOSTER = {"input", "target", "axis", *Common.__optional_keys__}
+
+
+def plain_options(loss: Loss[...], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Check a loss and its options, and return a copy of them made of built-in types."""
+    _check_loss(loss)
+    defaults = _own_defaults(loss)
+    plain = {}
+    for name, value in options.items():
+        if name not in defaults:
+            raise TypeError(
+                f"{name} is not an option of an objective with {loss.__name__}, "
+                f"which takes {', '.join(defaults) or 'none'}"
+            )
+        if name in WEIGHT_OPTIONS:
+            if value is None:
+                continue
+            value = weight_array(name, value).astype(float)
+            if value.ndim > 1:
+                raise ValueError(
+                    f"{name} has shape {value.shape}, expected a number, or one per output or class"
+                )
+        plain[name] = np.asarray(value).tolist()
+    # The loss checks its own options, and needs no rows for that.
+    columns = max(np.size(plain.get(name, 1)) for name in WEIGHT_OPTIONS)
+    loss(np.empty((0, columns)), np.empty((0, columns)), **plain)
+    for name, value in plain.items():
+        if name in _DEFAULT_ONLY and value != defaults[name]:
+            raise _refusal(f"{loss.__name__} with {name}={value}", *_DEFAULT_ONLY[name])
+    return plain
+
+
+def choose_recipe(
+    loss: Any, options: Mapping[str, Any], softmax_inflation: Callable[[int], float]
+) -> Recipe:
+    settings = _own_defaults(loss) | dict(options)
+    match loss:
+        case cylos.mse_loss:
+            return recipes.HalfSquared(loss, options)
+        case cylos.huber_loss if settings["delta"] < np.inf:
+            delta = settings["delta"]
+            return recipes.Reweighted(loss, options, knee=delta, slope=delta)
+        case cylos.huber_loss:
+            return Recipe(loss, options)
+        case cylos.smooth_l1_loss if settings["beta"] < np.inf:
+            return recipes.Reweighted(loss, options, knee=settings["beta"])
+        case cylos.smooth_l1_loss:
+            raise _refusal("smooth_l1_loss with beta=inf", "is constant", "mse_loss")
+        case cylos.log_cosh_loss:
+            return recipes.Reweighted(loss, options, knee=1.0)
+        case cylos.l1_loss:
+            return recipes.Reweighted(loss, options, knee=0.0)
+        case cylos.pinball_loss:
+            quantile = settings["quantile"]
+            if quantile in (0, 1):
+                subject = f"pinball_loss with quantile={quantile}"
+                raise _refusal(subject, "is flat on one side", "a quantile between 0 and 1")
+            return recipes.Reweighted(loss, options, knee=0.0, slope=0.5)
+        case cylos.binary_cross_entropy_with_logits:
+            return Recipe(loss, options, LOGIT)
+        case cylos.multilabel_soft_margin_loss | cylos.sigmoid_cross_entropy_with_logits:
+            # The same mean, without the division of each output's gradient by their number.
+            weight = {name: value for name, value in options.items() if name == "weight"}
+            return Recipe(cylos.binary_cross_entropy_with_logits, weight, LOGIT)
+        case cylos.soft_margin_loss:
+            return recipes.SignedLogistic(loss, options)
+        case cylos.sigmoid_focal_loss:
+            return recipes.BoundedStep(loss, options, LOGIT)
+        case cylos.poisson_nll_loss:
+            return recipes.LogMean(loss, options, power=1.0)
+        case cylos.tweedie_loss:
+            return recipes.LogMean(loss, options, power=settings["power"])
+        case cylos.cross_entropy:
+            return recipes.Softmax(loss, options, inflation=softmax_inflation)
+    raise ValueError(f"{loss.__name__} cannot be boosted: it has no recipe")
+
+
+def _check_loss(loss: object) -> None:
+    name = getattr(loss, "__name__", "")
+    if not isinstance(loss, Loss) or getattr(cylos, name, None) is not loss:
+        raise TypeError(
+            f"loss is {loss!r}, expected one of cylos's own, such as cylos.huber_loss, without vmap"
+        )
+    if name in _REFUSED_LOSSES:
+        raise _refusal(name, *_REFUSED_LOSSES[name])
+
+
+def _own_defaults(loss: Loss[...]) -> dict[str, Any]:
+    parameters = inspect.signature(loss).parameters
+    return {name: p.default for name, p in parameters.items() if name not in _SET_BY_THE_BOOSTER}
+
+
+def _refusal(subject: str, reason: str, alternative: str) -> ValueError:
+    return ValueError(f"{subject} cannot be boosted, since it {reason}: use {alternative}")

@@ -1,0 +1,152 @@
+"""The objectives and their metrics: how the boosters call them, and how they pickle."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import cylos
+from cylos._arrays import Array
+from cylos._loss import Loss
+from cylos.boosting._catalogue import choose_recipe, plain_options
+from cylos.boosting._samples import real_array, require, row_weights
+
+# Every release reads every earlier format. Raise this when the state changes its meaning.
+_PICKLE_FORMAT = 1
+
+
+class Objective(ABC):
+    def __init__(self, loss: Loss[...], /, **options: Any) -> None:
+        self._options = plain_options(loss, options)
+        self._name = loss.__name__
+        self._recipe = choose_recipe(loss, self._options, self._softmax_inflation)
+
+    # XGBoost looks for `sample_weight` by name, and LightGBM passes weights to a third parameter.
+    def __call__(
+        self, first: Any, second: Any, /, sample_weight: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Return the weighted gradient and curvature, for `(scores, dataset)` or `(y, scores)`."""
+        return self._recipe.derivatives(*self._read_call(first, second, sample_weight))
+
+    @property
+    def metric(self) -> Callable[..., Any]:
+        """The loss's weighted mean, as a custom metric of raw scores under the loss's name."""
+        return _Metric(self)
+
+    def starting_score(self, target: Array, *, sample_weight: Array | None = None) -> Array:
+        """Return the constant raw score of least loss: a float, or one per output or class."""
+        labels = real_array("target", target).astype(np.float64, copy=False)
+        if labels.ndim not in (1, 2) or labels.size == 0:
+            raise ValueError(f"target has shape {labels.shape}, expected (N,) or (N, K), not empty")
+        require("target", labels, np.isfinite(labels), "a finite number")
+        weight = row_weights(sample_weight, len(labels))
+        if weight is not None and not weight.any():
+            raise ValueError("sample_weight is all 0, expected a row that counts")
+        score = self._recipe.best_constant(self._recipe.target(labels), weight)
+        return score if score.ndim else float(score)
+
+    def inverse_link(self, scores: Array) -> Array:
+        """Turn raw scores into predictions: probabilities, means, or a copy of the scores."""
+        scores = real_array("scores", scores)
+        return self._recipe.inverse_link(scores if scores.dtype.kind == "f" else scores * 1.0)
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self._options.items())
+        return f"{type(self).__name__}(cylos.{self._name}{options})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format": _PICKLE_FORMAT, "loss": self._name, "options": self._options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > _PICKLE_FORMAT:
+            raise ValueError(
+                f"the pickled objective has format {state['format']}, "
+                f"expected at most {_PICKLE_FORMAT}: upgrade cylos"
+            )
+        Objective.__init__(self, getattr(cylos, state["loss"]), **state["options"])
+
+    def _read_call(
+        self, first: Any, second: Any, sample_weight: Array | None
+    ) -> tuple[Array, Array, Array | None]:
+        """Return the scores, the target and the weights, from either API's arguments."""
+        if not _is_dataset(second):
+            scores, labels = second, first
+        elif sample_weight is None:
+            scores, labels, sample_weight = first, second.get_label(), second.get_weight()
+        else:
+            raise TypeError("sample_weight was passed with a data set, which holds its own weights")
+        scores, labels = real_array("scores", scores), real_array("target", labels)
+        if scores.ndim not in (1, 2):
+            raise ValueError(f"scores have shape {scores.shape}, expected (N,) or (N, K)")
+        self._recipe.check_shape(scores)
+        if labels.shape == (scores.size,):  # XGBoost may flatten several outputs' labels
+            labels = labels.reshape(scores.shape)
+        return scores, self._recipe.target(labels), row_weights(sample_weight, len(scores))
+
+    @staticmethod
+    @abstractmethod
+    def _softmax_inflation(classes: int) -> float:
+        """Return what the booster's own softmax objective multiplies p (1 - p) by."""
+
+    @abstractmethod
+    def _report(self, value: float, is_native: bool) -> Any:
+        """Return a metric's value in the form that the booster expects."""
+
+
+class XGBoostObjective(Objective):
+    """A loss, with its own options, as a custom objective for XGBoost.
+
+    Pass it as `obj` to `xgboost.train` with `custom_metric=objective.metric`, or as
+    `objective` to a scikit-learn estimator with `eval_metric=objective.metric`.
+    """
+
+    __module__ = "cylos.boosting"  # so that pickles name no private module
+
+    @staticmethod
+    def _softmax_inflation(classes: int) -> float:
+        return 2.0
+
+    def _report(self, value: float, is_native: bool) -> Any:
+        return (self._name, value) if is_native else value
+
+
+class LightGBMObjective(Objective):
+    """A loss, with its own options, as a custom objective for LightGBM.
+
+    Pass it as the `objective` parameter, and `objective.metric` as `feval` to `lightgbm.train`
+    or as `eval_metric` to a scikit-learn estimator's `fit`.
+    """
+
+    __module__ = "cylos.boosting"
+
+    @staticmethod
+    def _softmax_inflation(classes: int) -> float:
+        return classes / (classes - 1)
+
+    def _report(self, value: float, is_native: bool) -> Any:
+        is_higher_better = False
+        return self._name, value, is_higher_better
+
+
+class _Metric:
+    """Not a bound method, since XGBoost's estimators name a metric by its `__name__`."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+        self.__name__ = objective._name
+
+    def __call__(self, first: Any, second: Any, /, sample_weight: Array | None = None) -> Any:
+        objective = self._objective
+        value = objective._recipe.mean(*objective._read_call(first, second, sample_weight))
+        return objective._report(value, is_native=_is_dataset(second))
+
+    def __repr__(self) -> str:
+        return f"{self._objective!r}.metric"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._objective, "metric")
+
+
+def _is_dataset(argument: object) -> bool:
+    return hasattr(type(argument), "get_label")

@@ -1,0 +1,39 @@
+"""Checks on the targets and weights that a booster or its user hands over."""
+
+import numpy as np
+
+from cylos._arrays import Array, as_array
+from cylos._dtypes import is_real
+
+
+def real_array(name: str, value: object) -> Array:
+    array = as_array(name, value)
+    if not is_real(array.dtype):
+        raise TypeError(f"{name} has dtype {array.dtype}, expected real numbers")
+    return array
+
+
+def require(name: str, array: Array, is_valid: Array, expected: str) -> None:
+    """Raise for the first element that is not valid."""
+    if not is_valid.all():
+        index = tuple(np.argwhere(~is_valid)[0].tolist())
+        place = f"{name}{list(index)}" if index else name
+        raise ValueError(f"{place} is {array[index]}, expected {expected}")
+
+
+def weight_array(name: str, value: object) -> Array:
+    # A negative weight would make the curvature negative.
+    weight = real_array(name, value)
+    require(name, weight, (weight >= 0) & (weight < np.inf), "a finite, non-negative weight")
+    return weight
+
+
+def row_weights(sample_weight: object, rows: int) -> Array | None:
+    if sample_weight is None:
+        return None
+    weight = weight_array("sample_weight", sample_weight)
+    if weight.size == 0:  # XGBoost's way to say None
+        return None
+    if weight.shape != (rows,):
+        raise ValueError(f"sample_weight has shape {weight.shape}, expected one per row, ({rows},)")
+    return weight
