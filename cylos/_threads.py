@@ -2,6 +2,9 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path, PurePosixPath
 
@@ -13,6 +16,7 @@ _MOST_THREADS = 1024
 _SET_BY_ENVIRONMENT = bool(os.environ.get("OMP_NUM_THREADS"))
 
 _chosen: int | None = None
+_is_serial = ContextVar("is_serial", default=False)
 
 
 def set_num_threads(n: int | None) -> None:
@@ -33,12 +37,24 @@ def get_num_threads() -> int:
     Until `set_num_threads` is called, this follows OMP_NUM_THREADS, threadpoolctl,
     the CPU affinity and the container's CPU quota.
     """
+    if _is_serial.get():
+        return 1
     if _chosen is not None:
         return _chosen
     requested = min(_runtime.requested_threads(), _MOST_THREADS)
     if _SET_BY_ENVIRONMENT:
         return requested
     return min(requested, _runtime.usable_processors(), _quota())
+
+
+@contextmanager
+def serially() -> Iterator[None]:
+    """Keep this thread's kernels on this thread, for tasks whose scheduler fills the cores."""
+    token = _is_serial.set(True)
+    try:
+        yield
+    finally:
+        _is_serial.reset(token)
 
 
 @cache
