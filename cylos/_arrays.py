@@ -13,6 +13,10 @@ _DLPACK_HOST_DEVICES = (1, 3)  # ordinary and pinned memory
 _DLPACK_CUDA_DEVICES = (2, 13)  # ordinary and managed memory
 
 
+class DaskArrayError(TypeError):
+    """`as_array` met a Dask array. Losses catch this, so other calls never look for one."""
+
+
 def as_array(name: str, value: Any) -> Array:
     """Return `value` as an array that shares its memory, if it has any."""
     if type(value) is np.ndarray:
@@ -42,6 +46,11 @@ def is_on_gpu(value: object) -> bool:
     return cupy is not None and isinstance(value, cupy.ndarray)
 
 
+def is_dask_array(value: object) -> bool:
+    dask_array = sys.modules.get("dask.array")
+    return dask_array is not None and isinstance(value, dask_array.Array)
+
+
 def cupy_module() -> Any:
     try:
         return import_module("cupy")
@@ -63,7 +72,14 @@ def _refuse_unsupported(name: str, value: Any) -> None:
             "pass its .data, with sample_weight=~mask"
         )
     if hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:
-        raise TypeError(f"{name} is a Dask collection, expected an array in memory: .compute() it")
+        if is_dask_array(value):
+            raise DaskArrayError(
+                f"{name} is a Dask array, which only the losses of (input, target) take: "
+                ".compute() it, or call this function on each chunk with map_blocks"
+            )
+        raise TypeError(
+            f"{name} is a Dask collection of type {type(value).__name__}, expected an array"
+        )
 
 
 def _from_cuda(value: Any) -> Array:

@@ -1,10 +1,12 @@
 """From a call to a loss to the arrays and settings that `execute` takes, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cylos import _options
-from cylos._arrays import Array, as_array, is_on_gpu
+from cylos._arrays import Array, DaskArrayError, as_array
 from cylos._batching import Batching
 from cylos._execute import execute
 from cylos._families import Family
@@ -29,7 +31,14 @@ class Request(NamedTuple):
 
 def evaluate(request: Request, batching: Batching, wants: int) -> Any:
     """Return the wanted result, or the pair of them."""
-    arrays, reduction, check = arguments_of(request)
+    try:
+        arrays, reduction, check = arguments_of(request)
+    except DaskArrayError:
+        arrays = None  # go on outside the handler, lest later errors be chained to this one
+    if arrays is None:
+        from cylos._dask._graphs import lazy_results
+
+        return lazy_results(request, batching, wants)
     out = request.common.get("out")
     outs = None if out is None else _outs(out, wants)
     may_overwrite = ["input"] if outs and batching.leads("input") else []
@@ -45,7 +54,14 @@ def evaluate(request: Request, batching: Batching, wants: int) -> Any:
 
 def find_denominator(request: Request, batching: Batching) -> Array:
     """Return what a mean would divide by."""
-    arrays, _, check = arguments_of(request)
+    try:
+        arrays, _, check = arguments_of(request)
+    except DaskArrayError:
+        arrays = None
+    if arrays is None:
+        from cylos._dask._graphs import lazy_denominator
+
+        return lazy_denominator(request, batching)
     execute(prepare_denominator, (request.family, request.settings, batching), arrays, check=check)
     return arrays["denominator"][()]
 
@@ -61,20 +77,26 @@ def _outs(out: Any, wants: int) -> dict[str, Array]:
     return {name: array for name, array in pair.items() if array is not None}
 
 
-def arguments_of(request: Request) -> tuple[dict[str, Array], str, bool]:
+def arguments_of(
+    request: Request, convert: Callable[[str, Any], Array] = as_array
+) -> tuple[dict[str, Array], str, bool]:
     """Return the arrays by name, the reduction, and whether to check."""
     _, input, target, common, own, _, _ = request
-    arrays = {"input": as_array("input", input), "target": as_array("target", target)}
+    arrays = {"input": convert("input", input), "target": convert("target", target)}
     for name, value in own.items():
         if value is not None:
-            arrays[name] = as_array(name, value)
+            arrays[name] = convert(name, value)
     if not common:
         return arrays, "mean", True
     for name in COMMON_ARRAYS:
         if common.get(name) is not None:
-            arrays[name] = as_array(name, common[name])
-    if "denominator" in arrays and not is_on_gpu(arrays["denominator"]):
-        given = arrays["denominator"]
-        _options.non_negative("denominator", given.min() if given.size else 0)
+            arrays[name] = convert(name, common[name])
+    if "denominator" in arrays and isinstance(arrays["denominator"], np.ndarray):
+        checked_denominator(arrays["denominator"])
     reduction = _options.choice("reduction", common.get("reduction", "mean"), REDUCTIONS)
     return arrays, reduction, _options.flag("check", common.get("check", True))
+
+
+def checked_denominator(given: Array) -> Array:
+    _options.non_negative("denominator", given.min() if given.size else 0)
+    return given

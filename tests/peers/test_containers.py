@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-import dask.array
+import dask
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -47,7 +47,7 @@ def test_data_frames_go_by_position():
     [
         (torch.ones(2, requires_grad=True), r"input\.detach\(\)"),
         (torch.ones(2, device="meta"), "input is on another device"),
-        (dask.array.ones(2), "input is a Dask collection"),
+        (dask.delayed(np.ones)(2), "input is a Dask collection of type Delayed"),
     ],
 )
 def test_what_would_be_silently_wrong_or_slow_is_refused(input, message):

@@ -1,0 +1,1 @@
+"""Lazy losses of Dask arrays. Imported when a loss first meets one."""

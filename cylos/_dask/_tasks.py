@@ -1,0 +1,72 @@
+"""What a worker does with one block: the in-memory call, on one thread."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cylos._arrays import Array, as_array
+from cylos._dask._axes import Placement
+from cylos._dtypes import Dtype
+from cylos._execute import Preparer, execute
+from cylos._threads import serially
+from cylos._views import Shape
+
+Region = tuple[slice, ...]  # of the call's axes
+
+_NAMED_ELEMENT = re.compile(r"(\w+)\[([\d, ]+)\]( is .*)")
+
+
+@dataclass(frozen=True)
+class BlockTask:
+    prepare: Preparer
+    settings: tuple[Any, ...]
+    options: tuple[float, ...]
+    check: bool
+    placements: Mapping[str, Placement]
+    read: tuple[str, ...]  # the arguments whose chunks it is given
+    unread: Mapping[str, Dtype]  # those of which it needs only the shape
+
+    def __call__(self, region: Region, *chunks: Any) -> dict[str, Array]:
+        """Return the block's results by name."""
+        arrays = {name: self._stand_in(name, region) for name in self.unread}
+        for name, chunk in zip(self.read, chunks, strict=True):
+            while isinstance(chunk, list):  # Dask adds a list for each axis that stretches
+                [chunk] = chunk
+            arrays[name] = as_array(name, chunk)
+        arguments = set(arrays)
+        try:
+            with serially():
+                execute(self.prepare, self.settings, arrays, self.options, check=self.check)
+        except ValueError as error:
+            error.args = (self._in_whole_array(str(error), region),)
+            raise
+        return {name: array for name, array in arrays.items() if name not in arguments}
+
+    def _part(self, name: str, region: Region) -> Region:
+        return tuple(slice(0, 1) if a is None else region[a] for a in self.placements[name])
+
+    def _stand_in(self, name: str, region: Region) -> Array:
+        shape = [part.stop - part.start for part in self._part(name, region)]
+        return np.broadcast_to(np.zeros((), self.unread[name].newbyteorder("=")), shape)
+
+    def _in_whole_array(self, message: str, region: Region) -> str:
+        """Move the index that an error names from the chunk to the whole argument."""
+        found = _NAMED_ELEMENT.fullmatch(message)
+        if found is None:
+            return message
+        name, index, rest = found.groups()
+        parts = zip(self._part(name, region), index.split(","), strict=True)
+        return f"{name}{[int(part.start) + int(i) for part, i in parts]}{rest}"
+
+
+def pick(results: Mapping[str, Array], name: str, summed: Shape) -> Array:
+    """Return one result, with length 1 along the axes that the kernel has summed."""
+    return np.expand_dims(results[name], summed)
+
+
+def add_up(parts: Array, axis: Shape, keepdims: bool) -> Array:
+    with np.errstate(all="ignore"):  # kernels overflow, or reach NaN, without a warning too
+        return np.sum(parts, axis, keepdims=keepdims)

@@ -1,0 +1,120 @@
+"""What a call with Dask arrays refuses at once, and what it reports when computed."""
+
+import dask.array as da
+import numpy as np
+import pytest
+
+import cylos
+
+
+def never_read(*shape, dtype=float):
+    def fail(chunk):
+        pytest.fail("a chunk was computed")
+
+    zeros = da.zeros(shape, chunks=2, dtype=dtype)
+    return zeros.map_blocks(fail, meta=zeros)
+
+
+SCORES, IDS = never_read(4, 3), never_read(4, dtype=int)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error"),
+    [
+        ({"target": never_read(5)}, ValueError),
+        ({"input": never_read(4, 3, 2)}, ValueError),
+        ({"input": never_read(4, 3, dtype=complex)}, TypeError),
+        ({"weight": never_read(4)}, ValueError),
+        ({"sample_weight": never_read(3)}, ValueError),
+        ({"grad_output": never_read(4)}, ValueError),
+        ({"denominator": never_read(4)}, ValueError),
+        ({"denominator": never_read(), "reduction": "sum"}, ValueError),
+        ({"denominator": -1}, ValueError),
+        ({"reduction": "max"}, ValueError),
+        ({"axis": 2}, ValueError),
+        ({"check": None}, TypeError),
+    ],
+)
+def test_the_call_raises_what_it_would_in_memory(keywords, error):
+    lazy = {"input": SCORES, "target": IDS} | keywords
+    in_memory = {k: np.ones(v.shape, v.dtype) for k, v in lazy.items() if isinstance(v, da.Array)}
+    with pytest.raises(error) as wanted:
+        cylos.cross_entropy.grad(**lazy | in_memory)
+    with pytest.raises(error) as found:
+        cylos.cross_entropy.grad(**lazy)
+    assert str(found.value) == str(wanted.value)
+    assert found.value.__context__ is None
+
+
+@pytest.mark.parametrize("out", [np.empty((4, 3)), SCORES], ids=["NumPy", "Dask"])
+def test_out_is_refused(out):
+    with pytest.raises(TypeError, match=r"out is given with Dask arrays.*dask\.array\.store"):
+        cylos.cross_entropy.grad(SCORES, IDS, out=out)
+
+
+def test_a_dask_out_is_refused_for_arrays_in_memory():
+    with pytest.raises(TypeError, match="expected a NumPy or CuPy array"):
+        cylos.mse_loss.grad(np.ones((4, 3)), np.ones((4, 3)), out=SCORES)
+
+
+def test_unknown_chunk_sizes_are_refused():
+    with pytest.raises(ValueError, match=r"call target\.compute_chunk_sizes\(\)"):
+        cylos.cross_entropy(SCORES, IDS[IDS >= 0])
+
+
+def test_gpu_arrays_are_refused(cupy):
+    with pytest.raises(TypeError, match="target is on a GPU"):
+        cylos.cross_entropy(SCORES, cupy.asarray(np.zeros(4)))
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (cylos.softmax, [SCORES]),
+        (cylos.log_softmax, [SCORES]),
+        (cylos.logsumexp, [SCORES]),
+        (cylos.softmax_output, [SCORES]),
+        (cylos.softmax_output_backward, [np.ones((4, 3)), IDS]),
+        (cylos.addcmul, [1.0, SCORES, 2.0]),
+        (cylos.addcdiv, [1.0, 2.0, SCORES]),
+        (cylos.multilabel_margin_loss.is_target, [IDS]),
+        (cylos.linear_cross_entropy, [SCORES, np.ones((2, 3)), np.zeros(4)]),
+        (cylos.linear_cross_entropy, [np.ones((4, 3)), np.ones((2, 3)), IDS]),
+    ],
+)
+def test_other_functions_never_convert_a_dask_array(function, arguments):
+    with pytest.raises(TypeError, match="is a Dask array, which only the losses"):
+        function(*arguments)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("labels_are_lazy", [True, False])
+def test_a_bad_label_is_named_by_its_index_in_the_whole(reduction, labels_are_lazy):
+    labels = np.zeros((5, 7), int)
+    labels[4, 5] = 3
+    labels = da.from_array(labels, (3, 4)) if labels_are_lazy else labels
+    logits, keywords = da.zeros((5, 3, 7), chunks=2), {"axis": 1, "reduction": reduction}
+    value = cylos.cross_entropy(logits, labels, **keywords)
+    with pytest.raises(ValueError, match=r"^target\[4, 5\] is 3, expected a whole class id"):
+        value.compute()
+    unchecked = cylos.cross_entropy.grad(logits, labels, check=False, **keywords).compute()
+    assert np.argwhere(np.isnan(unchecked)).tolist() == [[4, k, 5] for k in range(3)]
+
+
+def test_a_bad_probability_is_named_by_its_own_axes_under_vmap():
+    input = np.zeros((5, 4))
+    input[3, 2] = 1.5
+    loss = cylos.vmap(cylos.binary_cross_entropy, (1, 0))
+    with pytest.raises(ValueError, match=r"^input\[3, 2\] is 1.5"):
+        loss(da.from_array(input, 2), np.zeros((4, 5))).compute()
+
+
+def test_a_lazy_denominator_is_checked_when_computed():
+    value = cylos.mse_loss(np.ones(2), np.ones(2), denominator=-da.ones(3).sum())
+    with pytest.raises(ValueError, match=r"denominator is -3\.0, expected a non-negative"):
+        value.compute()
+
+
+def test_masked_chunks_are_refused_when_computed():
+    with pytest.raises(TypeError, match="input has masked entries"):
+        cylos.mse_loss(da.ma.masked_equal(da.arange(4), 2), np.ones(4)).compute()

@@ -1,0 +1,149 @@
+"""Lazy results equal the reference, however the arguments are chunked."""
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cylos
+from tests.support import arrays
+from tests.support.calls import calls
+from tests.support.reference import check_all_methods, expected
+
+
+class Computed:
+    """A loss that is called on the given Dask arrays instead, and computes what it returns."""
+
+    def __init__(self, loss, lazy):
+        self.__wrapped__, self.__name__, self.lazy = loss, loss.__name__, lazy
+
+    def __call__(self, input, target, method="__call__", **keywords):
+        given = {"input": input, "target": target} | keywords
+        given |= {name: array for name, array in self.lazy.items() if name in given}
+        results = getattr(self.__wrapped__, method)(**given)
+        [computed] = dask.compute(results, scheduler="sync")
+        pairs = (
+            zip(results, computed, strict=True) if type(results) is tuple else [(results, computed)]
+        )
+        for promised, found in pairs:
+            assert isinstance(promised, da.Array) == any(n in given for n in self.lazy)
+            assert (promised.shape, promised.dtype) == (found.shape, found.dtype)
+        return computed
+
+    def __getattr__(self, method):
+        getattr(self.__wrapped__, method)
+        return lambda *args, **keywords: self(*args, method=method, **keywords)
+
+
+@st.composite
+def some_chunked(draw, arguments):
+    """Return Dask arrays for some of the arguments, each with uneven or empty chunks of its own."""
+
+    def lengths(length):
+        cuts = sorted(draw(st.lists(st.integers(0, length), max_size=2)))
+        return tuple(np.diff([0, *cuts, length]).tolist())
+
+    names = [name for name, value in arguments.items() if isinstance(value, np.ndarray)]
+    in_memory = draw(st.sets(st.sampled_from(names), max_size=len(names) - 1))
+    return {
+        name: da.from_array(arguments[name], tuple(map(lengths, arguments[name].shape)))
+        for name in names
+        if name not in in_memory
+    }
+
+
+@settings(max_examples=10)
+@given(data=st.data())
+def test_every_method_with_any_mix_of_chunks(entry, data):
+    input, target, keywords = data.draw(calls(entry, most_elements=400))
+    lazy = data.draw(some_chunked({"input": input, "target": target} | keywords))
+    check_all_methods(Computed(entry.loss, lazy), input, target, **keywords)
+
+
+@settings(max_examples=8)
+@given(data=st.data())
+def test_vmap_over_any_arguments_and_axes(entry, data):
+    input, target, keywords = data.draw(calls(entry, [arrays.contiguous], most_elements=100))
+    whole, loss, levels = {"input": input, "target": target} | keywords, entry.loss, []
+    names = [name for name, value in whole.items() if isinstance(value, np.ndarray)]
+    batch = tuple(data.draw(st.lists(st.integers(1, 3), min_size=1, max_size=2)))
+    for size in reversed(batch):
+        batched = data.draw(st.lists(st.sampled_from(names), min_size=1, unique=True))
+        axes = {n: data.draw(st.integers(-whole[n].ndim - 1, whole[n].ndim)) for n in batched}
+        for name, axis in axes.items():
+            whole[name] = np.stack([np.roll(whole[name], k) for k in range(size)], axis)
+        loss, levels = cylos.vmap(loss, axes), [axes, *levels]
+
+    value, grad = Computed(loss, data.draw(some_chunked(whole))).value_and_grad(**whole)
+    assert grad.shape == batch + input.shape
+    for index in np.ndindex(batch):
+        one = dict(whole)
+        for axes, position in zip(levels, index, strict=True):
+            one |= {name: one[name].take(position, axis) for name, axis in axes.items()}
+        want = expected(entry.name, **one)
+        want.value.check(value[index], "value")
+        want.grad.check(grad[index], "grad")
+
+
+@pytest.mark.parametrize("ignored", [np.s_[3:7], np.s_[:]], ids=["a chunk", "all"])
+def test_empty_and_ignored_chunks_and_split_classes(rng, ignored):
+    logits, labels, weight = rng.standard_normal((12, 5)), rng.integers(0, 5, 12), rng.random(5)
+    labels[ignored] = -100
+    lazy = {
+        "input": da.from_array(logits, ((3, 0, 4, 5), (2, 0, 3))),
+        "target": da.from_array(labels, ((1, 2, 4, 0, 5),)),
+        "weight": da.from_array(weight, 4),
+    }
+    check_all_methods(Computed(cylos.cross_entropy, lazy), logits, labels, weight=weight)
+
+
+def test_each_example_has_its_own_denominator():
+    labels = da.from_array(np.array([[0, 1], [0, -100], [-100, -100]]), 1)
+    loss = cylos.vmap(cylos.cross_entropy, {"target": 0, "denominator": -1})
+    assert loss.denominator(np.zeros((2, 2)), labels).compute().tolist() == [2, 1, 0]
+    np.testing.assert_equal(loss(np.zeros((2, 2)), labels).compute(), [np.log(2)] * 2 + [np.nan])
+
+
+@pytest.mark.parametrize("weight_shape", [None, (6,), (1, 4), (6, 4)], ids=str)
+def test_batchmean_counts_only_the_first_axis(rng, weight_shape):
+    input, target = rng.standard_normal((6, 4)), rng.random((6, 4))
+    keywords, lazy = {}, {"input": da.from_array(input, (4, 3))}
+    rows = 6
+    if weight_shape:
+        weight = keywords["sample_weight"] = rng.integers(1, 5, weight_shape)
+        lazy["sample_weight"], rows = da.from_array(weight, 3), 6 * weight.sum() / weight.size
+    want, loss = expected("kl_div", input, target, denominator=rows, **keywords), cylos.kl_div
+    keywords["reduction"] = "batchmean"
+    value, grad = Computed(loss, lazy).value_and_grad(input, target, **keywords)
+    want.value.check(value)
+    want.grad.check(grad)
+    assert Computed(loss, lazy).denominator(input, target, **keywords) == rows
+
+
+def test_weights_may_sum_to_a_negative_denominator():
+    weight = np.array([1.0, -3.0])
+    value = cylos.mse_loss(da.ones(2, chunks=1), [0, 3], weight=da.from_array(weight, 1))
+    assert value.compute() == cylos.mse_loss(np.ones(2), [0, 3], weight=weight) == 5.5
+
+
+def test_infinities_of_both_signs_add_up_without_a_warning():
+    input = da.from_array(np.array([[np.inf], [-np.inf]]), 1)
+    assert np.isnan(cylos.nll_loss(input, [0, 0]).compute())
+
+
+def test_results_keep_the_chunks_of_input_with_rows_joined():
+    logits, labels = da.zeros((9, 6), chunks=((2, 7), 4)), da.zeros(9, chunks=3, dtype=int)
+    losses, grad = cylos.cross_entropy.value_and_grad(logits, labels, reduction="none")
+    assert (losses.chunks, grad.chunks) == (((2, 7),), ((2, 7), (6,)))
+    assert cylos.mse_loss.grad(logits, logits.rechunk(1)).chunks == logits.chunks
+
+
+def test_joining_rows_does_not_make_larger_chunks(rng):
+    logits, labels = rng.standard_normal((40, 8)), rng.integers(0, 8, 40)
+    columns = da.from_array(logits, (40, 2))
+    with dask.config.set({"array.chunk-size": "64B"}):
+        grad = cylos.cross_entropy.grad(columns, labels)
+    assert grad.chunks == ((10,) * 4, (8,))
+    expected("cross_entropy", logits, labels).grad.check(grad.compute())
