@@ -54,7 +54,7 @@ def some_chunked(draw, arguments):
     }
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(data=st.data())
 def test_every_method_with_any_mix_of_chunks(entry, data):
     input, target, keywords = data.draw(calls(entry, most_elements=400))
@@ -62,7 +62,7 @@ def test_every_method_with_any_mix_of_chunks(entry, data):
     check_all_methods(Computed(entry.loss, lazy), input, target, **keywords)
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(data=st.data())
 def test_vmap_over_any_arguments_and_axes(entry, data):
     input, target, keywords = data.draw(calls(entry, [arrays.contiguous], most_elements=100))

@@ -1,0 +1,240 @@
+"""What is read, when and on how many threads, on the threaded scheduler and on a cluster."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import dask
+import dask.array as da
+import numpy as np
+import psutil
+import pytest
+from dask.distributed import Client, LocalCluster
+
+import cylos
+from benchmarks.catalogue import LOSSES
+from cylos._dask import _tasks
+from tests.support.reference import expected
+
+ROOT = Path(__file__).parents[2]
+RNG = np.random.default_rng(0)
+LOGITS, LABELS = RNG.standard_normal((24, 5)), RNG.integers(0, 5, 24)
+WANT = expected("cross_entropy", LOGITS, LABELS)
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("dask"))
+    with (
+        dask.config.set(
+            {"temporary-directory": folder, "distributed.worker.profile.enabled": False}
+        ),
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=2,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture(params=["threads", "cluster"])
+def scheduler(request):
+    chosen = "threads" if request.param == "threads" else request.getfixturevalue("client")
+    with dask.config.set(scheduler=chosen, num_workers=4):
+        yield
+
+
+class Log:
+    """Makes Dask arrays whose reads, in any process, are noted in a file."""
+
+    def __init__(self, path):
+        self.path = path
+        path.touch()
+
+    def reads(self):
+        return self.path.read_text().split()
+
+    def array(self, name, values, rows, source="blockwise"):
+        def read(start):
+            with self.path.open("a") as file:
+                file.write(f"{name}\n")
+            return values[start : start + rows]
+
+        starts, shape = range(0, len(values), rows), (rows, *values.shape[1:])
+        if source == "delayed":
+            parts = (dask.delayed(read)(start) for start in starts)
+            return da.concatenate([da.from_delayed(p, shape, values.dtype) for p in parts])
+        chunks = ((rows,) * len(starts), *zip(shape[1:]))
+        array = da.map_blocks(
+            lambda block_id: read(starts[block_id[0]]), chunks=chunks, meta=values
+        )
+        return array[:, ::-1].rechunk((5, 2))[:, ::-1] if source == "rechunked" else array
+
+
+@pytest.fixture
+def log(tmp_path):
+    return Log(tmp_path / "reads")
+
+
+def check(value, grad, want=WANT):
+    value, grad = dask.compute(value, grad)
+    want.value.check(value)
+    want.grad.check(grad)
+
+
+def test_every_loss(scheduler, rng):
+    lazy, wanted = {}, {}
+    for name, entry in LOSSES.items():
+        input, target = entry.sample(rng, (9, 4))
+        weight = rng.random(9)
+        lazy[name] = entry.loss.value_and_grad(
+            da.from_array(input, (5, 3)),
+            da.from_array(target, 4),
+            sample_weight=da.from_array(weight, 7),
+            reduction="mean",
+        )
+        wanted[name] = expected(name, input, target, sample_weight=weight)
+    for name, results in dask.compute(lazy)[0].items():
+        check(*results, wanted[name])
+
+
+@pytest.mark.parametrize("source", ["blockwise", "delayed", "rechunked"])
+def test_input_is_read_once_and_only_after_the_denominator(scheduler, log, source):
+    logits, labels = log.array("input", LOGITS, 4, source), log.array("labels", LABELS, 3)
+    value, grad = cylos.cross_entropy.value_and_grad(logits, labels)
+    assert log.reads() == []
+    check(value, grad)
+    assert log.reads()[:8] == ["labels"] * 8
+    assert sorted(log.reads()[8:]) == ["input"] * 6 + ["labels"] * 8
+
+
+@pytest.mark.parametrize("source", ["blockwise", "delayed", "rechunked"])
+def test_no_scheduler_can_read_input_before_the_denominator(log, source):
+    """With the labels failing, run every task that does not depend on them."""
+
+    def fail(chunk):
+        raise OSError
+
+    labels = da.from_array(LABELS, 3).map_blocks(fail, meta=LABELS)
+    grad = cylos.cross_entropy.grad(log.array("input", LOGITS, 4, source), labels)
+    graph, _ = dask.optimization.cull(dict(grad.dask), grad.__dask_keys__())
+    for key in graph:
+        with contextlib.suppress(OSError):
+            dask.get(graph, key)
+    assert log.reads() == []
+
+
+def test_separate_calls_computed_together_share_their_reads(scheduler, log):
+    logits, labels = log.array("input", LOGITS, 4), da.from_array(LABELS, 3)
+    check(cylos.cross_entropy(logits, labels), cylos.cross_entropy.grad(logits, labels))
+    assert log.reads() == ["input"] * 6
+
+
+def test_storing_the_gradient_shares_reads_with_the_value(log):
+    logits, stored = log.array("input", LOGITS, 4), np.empty_like(LOGITS)
+    value, grad = cylos.cross_entropy.value_and_grad(logits, da.from_array(LABELS, 3))
+    value, _ = dask.compute(value, da.store(grad, stored, compute=False))
+    check(value, stored)
+    assert log.reads() == ["input"] * 6
+
+
+def test_the_denominator_reads_only_what_it_depends_on(log):
+    logits, weight = log.array("input", LOGITS, 4), log.array("weight", np.full(24, 2), 12)
+    assert cylos.cross_entropy.denominator(logits, da.from_array(LABELS, 5)).compute() == 24
+    assert cylos.mse_loss.denominator(logits, logits, sample_weight=weight).compute() == 240
+    assert log.reads() == ["weight"] * 2
+
+
+def test_persisted_arguments_are_not_read_again(scheduler, log):
+    arguments = dask.persist(log.array("input", LOGITS, 4), log.array("labels", LABELS, 3))
+    check(*cylos.cross_entropy.value_and_grad(*arguments))
+    check(*cylos.cross_entropy.value_and_grad(arguments[0] + 0, arguments[1]))
+    assert len(log.reads()) == 6 + 8
+
+
+def test_input_may_come_from_a_peer_to_peer_shuffle(client, log):
+    with dask.config.set(scheduler=client):
+        logits = log.array("input", LOGITS, 4).rechunk((24, 1), method="p2p")
+        check(*cylos.cross_entropy.value_and_grad(logits, da.from_array(LABELS, 3)))
+    assert log.reads() == ["input"] * 6
+
+
+def test_a_lazy_loop_grows_its_graph_by_equal_steps(log):
+    lazy, in_memory, sizes = log.array("input", LOGITS, 12), LOGITS, []
+    for step in range(4):
+        labels = np.roll(LABELS, step)
+        lazy = lazy - cylos.cross_entropy.grad(lazy, da.from_array(labels, 12))
+        in_memory = in_memory - cylos.cross_entropy.grad(in_memory, labels)
+        sizes.append(len(lazy.dask))
+    assert len(set(np.diff(sizes))) == 1
+    np.testing.assert_array_equal(lazy.compute(), in_memory)
+
+
+def test_a_bad_label_comes_back_from_a_worker(scheduler):
+    labels = da.from_array(np.where(np.arange(24) == 17, 9, LABELS), 5)
+    with pytest.raises(ValueError, match=r"target\[17\] is 9"):
+        cylos.cross_entropy(da.from_array(LOGITS, 4), labels).compute()
+
+
+def test_a_task_limits_only_its_own_thread(monkeypatch, set_threads):
+    execute, counts = _tasks.execute, []
+
+    def spy(*args, **keywords):
+        inside = cylos.get_num_threads()
+        with ThreadPoolExecutor(1) as other:
+            counts.append((inside, other.submit(cylos.get_num_threads).result()))
+        execute(*args, **keywords)
+
+    monkeypatch.setattr(_tasks, "execute", spy)
+    set_threads(3)
+    for scheduler in "threads", "sync":
+        cylos.mse_loss(da.ones(4, chunks=2), np.ones(4)).compute(scheduler=scheduler)
+    assert counts == [(1, 3)] * 4
+    assert cylos.get_num_threads() == 3
+
+
+def test_workers_start_no_kernel_threads(client):
+    def count_native_threads():
+        return psutil.Process().num_threads() - threading.active_count()
+
+    def call_in_memory():
+        cylos.mse_loss(np.ones(2**20), np.ones(2**20))
+
+    client.run(cylos.set_num_threads, 8)
+    before, ones = client.run(count_native_threads), da.ones(2**23, chunks=2**20)
+    assert cylos.mse_loss(ones, 2 * ones).compute(scheduler=client) == 1
+    assert client.run(count_native_threads) == before
+    client.run(call_in_memory)  # which shows that the count would have noticed
+    assert all(n > before[worker] for worker, n in client.run(count_native_threads).items())
+
+
+def test_cylos_does_not_import_dask():
+    script = "import cylos, sys; cylos.mse_loss([1], [2]); sys.exit('dask' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
+
+
+def test_the_docs_page_runs():
+    names = {}
+    exec(
+        "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/dask.md").read_text(), re.S)),
+        names,
+    )
+    want = expected("cross_entropy", *dask.compute(names["logits"], names["labels"]))
+    want.value.check(names["value"])
+    want.value.check(names["loss"])
+
+
+def test_the_example_takes_four_times_the_workers_memory():
+    command = [sys.executable, ROOT / "examples/larger_than_memory.py"]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    ratio, lazy, mapped, grad_is_equal = (line.split()[-1] for line in output.splitlines())
+    assert (ratio, grad_is_equal) == ("4", "True")
+    assert float(lazy) == pytest.approx(float(mapped), rel=8 * float(np.finfo(np.float32).eps))
