@@ -1,0 +1,79 @@
+"""cylos.torch on CUDA tensors, which only a real GPU can show."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import cylos.torch
+from benchmarks.catalogue import LOSSES
+from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ours, sample, value_and_grad
+
+
+def on(device, input, target):
+    return input.detach().to(device).requires_grad_(), target.to(device)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("name", LOSSES)
+def test_results_are_the_hosts_on_every_device(name, reduction):
+    call = sample(name, (30, 20))
+    expected = value_and_grad(ours(name), *call, reduction=reduction)
+    for index in range(torch.cuda.device_count()):
+        device = torch.device("cuda", index)
+        actual = value_and_grad(ours(name), *on(device, *call), reduction=reduction)
+        assert_same(actual, [result.to(device) for result in expected])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_loss_scaling_under_autocast(dtype):
+    logits = torch.zeros(1024, 50257, dtype=dtype, device="cuda", requires_grad=True)
+    with torch.autocast("cuda", dtype):
+        loss = cylos.torch.cross_entropy(logits, torch.zeros(1024, dtype=torch.long, device="cuda"))
+    (loss * 2**16).backward()
+    assert loss.dtype == torch.float32
+    assert logits.grad[-1, -1].item() == torch.tensor(2**16 / (50257 * 1024), dtype=dtype).item()
+
+
+def test_work_goes_to_pytorchs_current_stream():
+    input, target = on("cuda", *sample("cross_entropy", (300, 200)))
+    expected = value_and_grad(functional.cross_entropy, input, target)
+    value_and_grad(cylos.torch.cross_entropy, input, target, check=False)  # compiles the kernels
+    busy, results = torch.ones(2**27, device="cuda"), []
+    torch.cuda.synchronize()
+    for _ in range(3):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = torch.full_like(input, torch.nan)
+            for _ in range(20):  # a kernel on any other stream would still see the NaN
+                busy.sqrt_()
+            late.copy_(input.detach()).requires_grad_()
+            results.append(value_and_grad(cylos.torch.cross_entropy, late, target, check=False))
+            del late
+            torch.full_like(input, torch.nan)  # takes over the memory that was just freed
+    torch.cuda.synchronize()
+    assert_same(results, [expected] * 3)
+
+
+def test_the_gradient_is_all_that_pytorch_allocates():
+    input, target = on("cuda", *sample("cross_entropy", (2048, 4096), torch.float32))
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    cylos.torch.cross_entropy(input, target).backward()
+    assert input.nbytes <= torch.cuda.max_memory_allocated() - before < 1.1 * input.nbytes
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_compiled_vmap_of_grad_with_a_denominator_from_the_host():
+    input, target = (tensor.detach() for tensor in sample("cross_entropy", (3, 4, 5)))
+    grad = torch.func.grad(lambda x, t: cylos.torch.cross_entropy(x, t, denominator=7))
+    function = torch.func.vmap(grad, (2, 1))
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert_same(compiled(input.cuda(), target.cuda()).cpu(), function(input, target))
+
+
+def test_mistakes_raise_and_leave_the_device_usable():
+    input, target = on("cuda", *sample("cross_entropy"))
+    with pytest.raises(ValueError, match=r"target\[0\] is 9"):
+        cylos.torch.cross_entropy(input, torch.full_like(target, 9))
+    with pytest.raises(TypeError, match="expected all arrays on one device"):
+        cylos.torch.cross_entropy(input, target.cpu())
+    assert_same(cylos.torch.cross_entropy(input, target), functional.cross_entropy(input, target))

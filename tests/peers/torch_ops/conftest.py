@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+import cylos._loss
+from benchmarks.catalogue import LOSSES
+from cylos._plan import WANTS_GRAD, WANTS_VALUE
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=list(LOSSES))
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The list of what each kernel call has computed."""
+    names = {WANTS_VALUE: "value", WANTS_GRAD: "grad", WANTS_VALUE | WANTS_GRAD: "both"}
+    record, evaluate = [], cylos._loss.evaluate
+
+    def recording(request, batching, wants):
+        record.append(names[wants])
+        return evaluate(request, batching, wants)
+
+    monkeypatch.setattr(cylos._loss, "evaluate", recording)
+    return record

@@ -1,0 +1,154 @@
+"""Gradients are right however the backward pass is run, or else there is an error."""
+
+import weakref
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import cylos
+from cylos.torch import cross_entropy, mse_loss
+from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ours, sample
+
+
+def pytorchs_grad(input, target, **options):
+    return torch.autograd.grad(functional.cross_entropy(input, target, **options).sum(), input)[0]
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_gradcheck(name, reduction):
+    input, target = sample(name)
+    weights = torch.tensor([0.5, 0, 2])
+    loss = partial(ours(name), target=target, reduction=reduction, sample_weight=weights)
+    assert torch.autograd.gradcheck(loss, input, check_batched_grad=True)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("scales", [(1, 1, 1), (3, 1, -2), (0, 1, 1)], ids=str)
+def test_repeated_backward(reduction, scales):
+    input, target = sample("cross_entropy")
+    expected = pytorchs_grad(input, target, reduction=reduction)
+    loss = cross_entropy(input, target, reduction=reduction).sum()
+    for count, scale in enumerate(scales, 1):
+        (scale * loss).backward(retain_graph=True)  # this adds to the first gradient in place
+        assert_same(input.grad, sum(scales[:count]) * expected)
+
+
+def test_gradients_of_a_retained_graph_are_independent():
+    input, target = sample("cross_entropy")
+    loss = cross_entropy(input, target)
+    (first,) = torch.autograd.grad(loss, input, retain_graph=True)
+    first.fill_(7)
+    assert_same(torch.autograd.grad(loss, input)[0], pytorchs_grad(input, target))
+    assert (first == 7).all()
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_changing_an_argument_before_backward_is_noticed():
+    input, target = sample("cross_entropy")
+    loss = cross_entropy(input, target)
+    target.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_the_result_may_be_changed_in_place(reduction):
+    input, target = sample("cross_entropy")
+    cross_entropy(input, target, reduction=reduction).mul_(2).sum().backward()
+    assert_same(input.grad, 2 * pytorchs_grad(input, target, reduction=reduction))
+
+
+@pytest.mark.parametrize("scale", [1, 0.25])
+def test_forward_and_backward_are_one_kernel_call_and_no_copy(passes, scale):
+    input, target = sample("cross_entropy", (1100, 1000), torch.float32)
+    loss = cross_entropy(input, target).double()
+    address = loss.grad_fn.next_functions[0][0].next_functions[0][0].saved_tensors[-1].data_ptr()
+    (scale * loss).backward()
+    assert passes == ["both"]
+    assert input.grad.data_ptr() == address
+    expected = scale * pytorchs_grad(input.double(), target)
+    torch.testing.assert_close(input.grad, expected.float(), rtol=4e-6, atol=0)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_no_gradient_is_computed_unasked(passes, mode):
+    input, target = sample("cross_entropy")
+    with mode():
+        assert not cross_entropy(input, target).requires_grad
+    assert not cross_entropy(input.detach(), target).requires_grad
+    assert passes == ["value", "value"]
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_frees_the_gradient(use_reentrant, monkeypatch):
+    input, target = sample("cross_entropy")
+    outs, as_out = [], cylos.torch._operators.as_out
+
+    def recording(blank):
+        outs.append(weakref.ref(blank.untyped_storage()))
+        return as_out(blank)
+
+    monkeypatch.setattr(cylos.torch._operators, "as_out", recording)
+    loss = checkpoint(cross_entropy, input, target, use_reentrant=use_reentrant)
+    assert [out() for out in outs] == ([] if use_reentrant else [None])
+    (3 * loss).backward()
+    assert_same(input.grad, 3 * pytorchs_grad(input, target))
+    loss = cross_entropy(input, target)
+    assert outs[-1]() is not None
+
+
+def test_loss_scaling_comes_before_rounding_to_half():
+    logits = torch.zeros((), dtype=torch.float16).expand(1024, 50257).requires_grad_()
+    with torch.autocast("cpu", torch.float16):
+        loss = cross_entropy(logits, torch.zeros(1024, dtype=torch.long))
+    (grad,) = torch.autograd.grad(loss * 2**16, logits)
+    assert np.float16(1 / (50257 * 1024)) == 0
+    assert grad[-1, -1].item() == np.float16(2**16 / (50257 * 1024))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_half_gradients_are_rounded_once(name, dtype, reduction):
+    input, target = sample(name, dtype=dtype)
+    (3 * ours(name)(input, target, reduction=reduction).sum()).backward()
+    wide = getattr(cylos, name).grad(
+        input.detach().float(), target, reduction=reduction, grad_output=3
+    )
+    assert torch.equal(input.grad, torch.tensor(wide).to(dtype))
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(0, [0, 0, 0]), (np.inf, [np.inf, np.inf, 0])])
+def test_zero_times_infinity_is_zero_as_in_the_kernels(scale, expected):
+    input = torch.tensor([1, np.inf, 1], requires_grad=True)
+    loss = mse_loss(input, torch.zeros(3), sample_weight=torch.tensor([True, True, False]))
+    loss.backward(torch.tensor(float(scale)))
+    assert input.grad.tolist() == expected
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_second_derivatives_raise(reduction):
+    input, target = sample("cross_entropy")
+    loss = cross_entropy(input, target, reduction=reduction).sum()
+    (grad,) = torch.autograd.grad(loss, input, create_graph=True)
+    assert_same(grad, pytorchs_grad(input, target, reduction=reduction))
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
+        (loss + grad.square().sum()).backward()
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
+        torch.func.jacrev(torch.func.grad(cross_entropy))(input, target)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # forward mode loads its rules with it
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_forward_mode_raises(requires_grad):
+    input, target = sample("cross_entropy")
+    input.requires_grad_(requires_grad)
+    with pytest.raises(NotImplementedError, match="no forward-mode"):
+        torch.func.jvp(partial(cross_entropy, target=target), (input,), (input,))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
+        cross_entropy(forward_ad.make_dual(input, input.detach().clone()), target)

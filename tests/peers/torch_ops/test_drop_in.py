@@ -1,0 +1,238 @@
+"""Signatures, dtypes and modules are PyTorch's, and so is whatever the kernels cannot do."""
+
+import inspect
+import itertools
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.nn import functional
+
+import cylos.torch
+from benchmarks.catalogue import LOSSES
+from cylos.torch import cross_entropy, mse_loss
+from tests.peers.torch_ops.support import (
+    REDUCTIONS,
+    SHARED,
+    assert_same,
+    ours,
+    ran_kernels,
+    sample,
+    value_and_grad,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+MODULES = {
+    module._function.__name__: module
+    for module in map(ours, cylos.torch.__all__)
+    if isinstance(module, type)
+}
+
+
+def parameters(function):
+    return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+
+
+def option_sets(name):
+    """Each of the loss's own options in turn."""
+    entry = LOSSES[name]
+    yield from ({option: value} for option, values in entry.options.items() for value in values)
+    yield from ({array: torch.rand(4).double() + 0.5} for array in entry.arrays)
+
+
+def test_every_loss_has_a_function_and_a_module():
+    losses = {name for name in cylos.__all__ if hasattr(getattr(cylos, name), "value_and_grad")}
+    assert losses == MODULES.keys() == set(filter(str.islower, cylos.torch.__all__))
+
+
+@pytest.mark.parametrize("name", [name for name in MODULES if hasattr(functional, name)])
+def test_signatures_start_as_pytorchs(name):
+    theirs = parameters(getattr(functional, name))
+    assert parameters(ours(name))[: len(theirs)] == theirs
+    assert issubclass(MODULES[name], getattr(nn, MODULES[name].__name__))
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_every_option_reaches_the_kernel(name, reduction):
+    input, target = sample(name)
+    common = {"reduction": reduction, "sample_weight": torch.rand(3)}
+    common |= {"denominator": 7} if reduction == "mean" else {}
+    for options in {}, *option_sets(name):
+        expected = LOSSES[name].loss.value_and_grad(input.detach(), target, **common, **options)
+        value = ours(name)(input, target, **common, **options)
+        actual = value, *torch.autograd.grad(value.sum(), input)
+        assert_same(actual, [torch.tensor(result) for result in expected])
+
+
+def test_modules_are_their_functions(name):
+    input, target = sample(name)
+    weights = torch.rand(3)
+    for options in {}, {"reduction": "sum"}, *option_sets(name):
+        if "weight" in options and not hasattr(MODULES[name](), "weight"):
+            continue  # as in nn.MSELoss
+        module = pickle.loads(pickle.dumps(MODULES[name](**options)))
+        expected = ours(name)(input, target, sample_weight=weights, **options)
+        assert torch.equal(module(input, target, sample_weight=weights), expected)
+        assert module.state_dict().keys() == options.keys() & {"weight", "pos_weight"}
+
+
+@pytest.mark.parametrize("name", SHARED)
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_result_dtypes_are_pytorchs(name, reduction):
+    input, target = sample(name)
+    has_weight = "weight" in inspect.signature(getattr(functional, name)).parameters
+    weight = torch.rand(4 if LOSSES[name].over_classes else (3, 4))
+    compared = 0
+    for dtypes in itertools.product(FLOATS, FLOATS, [None, *FLOATS * has_weight]):
+        args = input.to(dtypes[0]), target.to(dtypes[1]) if target.is_floating_point() else target
+        options = {"reduction": reduction} | ({"weight": weight.to(dtypes[2])} if dtypes[2] else {})
+        actual = ours(name)(*args, **options)
+        try:
+            expected = getattr(functional, name)(*args, **options)
+        except RuntimeError:  # PyTorch refuses many mixtures
+            continue
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), dtypes
+        compared += 1
+    assert compared >= len(FLOATS)
+
+
+def test_a_float64_result_has_float64_accuracy():
+    input, target = sample("mse_loss")
+    assert_same(mse_loss(input.float(), target), functional.mse_loss(input.float(), target))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_autocast_gives_single_precision_at_least(name, dtype):
+    input, target = sample(name, dtype=dtype)
+    wide = torch.promote_types(dtype, torch.float32)
+    expected = ours(name)(input.to(wide), target.to(wide) if target.dtype == dtype else target)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(ours(name)(input, target), expected)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_classes_are_on_axis_one_unless_told(reduction):
+    input, target = sample("cross_entropy", (4, 4, 4))
+    expected = functional.cross_entropy(input, target, reduction=reduction)
+    assert_same(cross_entropy(input, target, reduction=reduction), expected)
+    module = cylos.torch.CrossEntropyLoss(reduction=reduction, axis=-1)
+    assert_same(module(input.movedim(1, -1), target), expected)
+
+
+@pytest.mark.parametrize(
+    "flags", list(itertools.product([None, False, True], repeat=2))[1:], ids=str
+)
+def test_deprecated_flags_set_the_reduction(flags):
+    call = *sample("mse_loss"), *flags
+    with pytest.warns(UserWarning, match="deprecated"):
+        expected = functional.mse_loss(*call)
+    with pytest.warns(UserWarning, match="deprecated"):
+        assert_same(mse_loss(*call), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_tensors_reach_the_kernels_uncopied(dtype, monkeypatch):
+    input, target = sample("mse_loss", (4, 6, 5), dtype)
+    input, target = input.permute(2, 0, 1)[:, ::2], target.permute(2, 0, 1)[:, 1::2]
+    seen, evaluate = [], cylos._loss.evaluate
+
+    def recording(request, *rest):
+        seen.extend(
+            array.ctypes.data for array in (request.input, request.target, request.common["out"])
+        )
+        return evaluate(request, *rest)
+
+    monkeypatch.setattr(cylos._loss, "evaluate", recording)
+    with torch.autocast("cpu"):
+        losses = mse_loss(input, target, reduction="none")
+    (grad,) = torch.autograd.grad(losses.sum(), input)
+    assert seen == [t.data_ptr() for t in (input, target, losses, input, target, grad)]
+    assert grad.stride() == (1, 30, 5)
+
+
+@pytest.mark.parametrize("wanted", ["target", "weight"])
+def test_other_gradients_are_pytorchs(wanted):
+    arguments = dict(zip(["input", "target"], sample("mse_loss"), strict=True))
+    arguments["weight"] = torch.rand(3, 4).double()
+    leaves = arguments["input"], arguments[wanted].requires_grad_()
+    actual, expected = (
+        torch.autograd.grad(f(**arguments), leaves) for f in (mse_loss, functional.mse_loss)
+    )
+    assert_same(actual, expected)
+    message = f"{wanted} requires grad, .* PyTorch has no denominator"
+    with pytest.raises(NotImplementedError, match=message):
+        mse_loss(**arguments, denominator=2)
+    with torch.no_grad():
+        assert_same(mse_loss(**arguments, denominator=1), mse_loss(**arguments, reduction="sum"))
+
+
+def test_gradients_that_neither_library_has_raise():
+    input, target = sample("mse_loss")
+    with pytest.raises(NotImplementedError, match="sample_weight requires grad"):
+        mse_loss(input, target, sample_weight=torch.ones(3, requires_grad=True))
+    with pytest.raises(NotImplementedError, match="PyTorch has no sigmoid_cross_entropy"):
+        cylos.torch.sigmoid_cross_entropy_with_logits(input, target.requires_grad_())
+
+
+def test_a_target_that_broadcasts_goes_to_pytorch_with_its_warning():
+    input, target = sample("mse_loss")
+    with pytest.warns(UserWarning, match="Using a target size"):
+        assert_same(mse_loss(input, target[0]), (input - target[0]).square().mean())
+    with pytest.raises(ValueError, match=r"target has shape \(4,\), expected input's"):
+        mse_loss(input, target[0], denominator=2)
+
+
+def test_other_devices_go_to_pytorch():
+    with FakeTensorMode():
+        input = torch.empty(3, 4, device="mps")
+        assert mse_loss(input, input, reduction="none").device == input.device
+        with pytest.raises(NotImplementedError, match="input is on mps"):
+            mse_loss(input, input, denominator=2)
+
+
+def test_meta_tensors_give_shapes():
+    input, target = (tensor.to("meta") for tensor in sample("cross_entropy", (3, 4, 5)))
+    losses = cross_entropy(input, target, reduction="none", axis=1)
+    assert (losses.shape, losses.is_meta, ran_kernels(losses)) == ((3, 5), True, True)
+
+
+def test_unchecked_bad_labels_give_nan():
+    input, _ = sample("cross_entropy")
+    results = value_and_grad(
+        cross_entropy, input, torch.tensor([0, 4, 1]), reduction="none", check=False
+    )
+    assert results[0].isnan().tolist() == results[1].isnan().all(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"target": torch.tensor([0, 4, 1])}, ValueError, r"target\[1\] is 4"),
+        ({"target": np.zeros(3)}, TypeError, "target is a ndarray, expected a tensor"),
+        ({"weight": [1, 1, 1, 1]}, TypeError, "weight is a list, expected a tensor"),
+        ({"weight": torch.ones(3)}, ValueError, "expected one per class"),
+        ({"reduction": "all"}, ValueError, "reduction is 'all'"),
+        ({"denominator": -1}, ValueError, "denominator is -1"),
+        ({"axis": 2, "reduction": "none"}, ValueError, "axis is 2"),
+        ({"label_smoothing": 2}, ValueError, "label_smoothing is 2"),
+        ({"out": None}, TypeError, "unexpected keyword argument 'out'"),
+    ],
+)
+def test_bad_arguments_are_named(change, error, message):
+    input, target = sample("cross_entropy")
+    with pytest.raises(error, match=message):
+        cross_entropy(**{"input": input, "target": target} | change)
+
+
+def test_without_pytorch_the_import_names_the_extra():
+    code = "import sys; sys.modules['torch'] = None; import cylos; print('ok'); import cylos.torch"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == "ok\n"
+    assert "install cylos[torch]" in result.stderr
