@@ -24,6 +24,7 @@ _COMMON_TYPES = {
     "denominator": "Tensor?",
     "check": "bool",
 }
+_DIFFERENTIABLE = ("input", "linear_weight", "linear_bias")
 
 
 class Sample(Enum):
@@ -32,37 +33,48 @@ class Sample(Enum):
     ELEMENT = auto()
     ROW = auto()  # the last axis, which `target` has too
     CLASSES = auto()  # the class axis, which a `target` of ids lacks
+    FEATURES = auto()  # the last axis, which a linear layer turns into classes
 
 
 class Entry:
-    def __init__(self, loss: Any, sample: Sample, dtype_from: tuple[str, ...]) -> None:
+    """A loss, its operators' arguments in order, and which of them PyTorch's namesake lacks."""
+
+    def __init__(self, loss: Any, sample: Sample, dtype_from: str) -> None:
         self.loss, self.sample = loss, sample
         self.name: str = loss.__name__
-        self.dtype_from = dtype_from  # the arguments that PyTorch promotes to its result's dtype
+        self.dtype_from = dtype_from.split()  # what PyTorch promotes to get its result's dtype
 
         *own, _ = inspect.signature(type(loss)._define).parameters.values()
         self.types = {p.name: _SCHEMA_TYPES[p.annotation] for p in own} | _COMMON_TYPES
         self.defaults = {p.name: p.default for p in inspect.signature(loss).parameters.values()}
-        self.differentiable = ("input",)
+        self.differentiable = [name for name in self.types if name in _DIFFERENTIABLE]
 
         self.counterpart: Any = getattr(torch.nn.functional, self.name, None)
         shared = inspect.signature(self.counterpart).parameters if self.counterpart else ()
         self.extras = tuple(name for name in self.types if name not in shared)
 
 
-_INPUT, _TARGET, _BOTH = ("input",), ("target",), ("input", "target")
-_ALL = ("input", "target", "weight")
-
-CATALOGUE = {
-    entry.name: entry
-    for entry in [
-        Entry(cylos.mse_loss, Sample.ELEMENT, _ALL),
-        Entry(cylos.huber_loss, Sample.ELEMENT, ("input", "weight")),
-        Entry(cylos.smooth_l1_loss, Sample.ELEMENT, _BOTH),
-        Entry(cylos.binary_cross_entropy, Sample.ELEMENT, _INPUT),
-        Entry(cylos.binary_cross_entropy_with_logits, Sample.ELEMENT, _TARGET),
-        Entry(cylos.sigmoid_cross_entropy_with_logits, Sample.ROW, _ALL),
-        Entry(cylos.multilabel_margin_loss, Sample.ROW, _INPUT),
-        Entry(cylos.cross_entropy, Sample.CLASSES, _ALL),
-    ]
-}
+_ENTRIES = [
+    Entry(cylos.mse_loss, Sample.ELEMENT, "input target weight"),
+    Entry(cylos.l1_loss, Sample.ELEMENT, "input target weight"),
+    Entry(cylos.huber_loss, Sample.ELEMENT, "input weight"),
+    Entry(cylos.smooth_l1_loss, Sample.ELEMENT, "input target"),
+    Entry(cylos.log_cosh_loss, Sample.ELEMENT, "input target"),
+    Entry(cylos.pinball_loss, Sample.ELEMENT, "input target"),
+    Entry(cylos.poisson_nll_loss, Sample.ELEMENT, "input target"),
+    Entry(cylos.tweedie_loss, Sample.ELEMENT, "input target"),
+    Entry(cylos.kl_div, Sample.ELEMENT, "input target"),
+    Entry(cylos.binary_cross_entropy, Sample.ELEMENT, "input"),
+    Entry(cylos.binary_cross_entropy_with_logits, Sample.ELEMENT, "target"),
+    Entry(cylos.sigmoid_focal_loss, Sample.ELEMENT, "input target"),
+    Entry(cylos.soft_margin_loss, Sample.ELEMENT, "input"),
+    Entry(cylos.hinge_embedding_loss, Sample.ELEMENT, "input"),
+    Entry(cylos.sigmoid_cross_entropy_with_logits, Sample.ROW, "input target weight"),
+    Entry(cylos.multilabel_soft_margin_loss, Sample.ROW, "input target weight"),
+    Entry(cylos.multilabel_margin_loss, Sample.ROW, "input"),
+    Entry(cylos.multi_margin_loss, Sample.CLASSES, "input"),
+    Entry(cylos.nll_loss, Sample.CLASSES, "input"),
+    Entry(cylos.cross_entropy, Sample.CLASSES, "input target weight"),
+    Entry(cylos.linear_cross_entropy, Sample.FEATURES, "input target weight"),
+]
+CATALOGUE = {entry.name: entry for entry in _ENTRIES}

@@ -4,6 +4,7 @@ import warnings
 from typing import Unpack
 
 from torch import Tensor
+from torch.nn import LinearCrossEntropyOptions
 
 from cylos.torch._routing import Common, evaluate
 
@@ -30,6 +31,20 @@ def mse_loss(
     """Squared error."""
     reduction = _resolved(size_average, reduce, reduction)
     return evaluate("mse_loss", input, target, common, reduction=reduction, weight=weight)
+
+
+def l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+    **common: Unpack[Common],
+) -> Tensor:
+    """Absolute error."""
+    reduction = _resolved(size_average, reduce, reduction)
+    return evaluate("l1_loss", input, target, common, reduction=reduction, weight=weight)
 
 
 def huber_loss(
@@ -60,6 +75,76 @@ def smooth_l1_loss(
     return evaluate("smooth_l1_loss", input, target, common, reduction=reduction, beta=beta)
 
 
+def log_cosh_loss(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", **common: Unpack[Common]
+) -> Tensor:
+    """The logarithm of the error's hyperbolic cosine."""
+    return evaluate("log_cosh_loss", input, target, common, reduction=reduction)
+
+
+def pinball_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    quantile: float = 0.5,
+    reduction: str = "mean",
+    **common: Unpack[Common],
+) -> Tensor:
+    """Absolute error, tilted so that its minimum is at `quantile`."""
+    return evaluate("pinball_loss", input, target, common, quantile=quantile, reduction=reduction)
+
+
+def poisson_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    log_input: bool = True,
+    full: bool = False,
+    size_average: bool | None = None,
+    eps: float = 1e-8,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    **common: Unpack[Common],
+) -> Tensor:
+    """Negative log-likelihood of counts under a Poisson distribution."""
+    reduction = _resolved(size_average, reduce, reduction)
+    return evaluate(
+        "poisson_nll_loss",
+        input,
+        target,
+        common,
+        log_input=log_input,
+        full=full,
+        eps=eps,
+        reduction=reduction,
+    )
+
+
+def tweedie_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    power: float = 1.5,
+    reduction: str = "mean",
+    **common: Unpack[Common],
+) -> Tensor:
+    """Half the Tweedie deviance of the targets from the means exp(input)."""
+    return evaluate("tweedie_loss", input, target, common, power=power, reduction=reduction)
+
+
+def kl_div(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+    **common: Unpack[Common],
+) -> Tensor:
+    """Kullback-Leibler divergence of log-probabilities from `target`."""
+    reduction = _resolved(size_average, reduce, reduction)
+    return evaluate("kl_div", input, target, common, reduction=reduction, log_target=log_target)
+
+
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -84,6 +169,8 @@ def binary_cross_entropy_with_logits(
     reduce: bool | None = None,
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
+    *,
+    label_smoothing: float = 0.0,
     **common: Unpack[Common],
 ) -> Tensor:
     """Binary cross-entropy of logits."""
@@ -96,6 +183,51 @@ def binary_cross_entropy_with_logits(
         weight=weight,
         reduction=reduction,
         pos_weight=pos_weight,
+        label_smoothing=label_smoothing,
+    )
+
+
+def sigmoid_focal_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    alpha: float | None = 0.25,
+    gamma: float = 2.0,
+    reduction: str = "mean",
+    **common: Unpack[Common],
+) -> Tensor:
+    """Binary cross-entropy of logits that discounts easy samples."""
+    return evaluate(
+        "sigmoid_focal_loss", input, target, common, alpha=alpha, gamma=gamma, reduction=reduction
+    )
+
+
+def soft_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    **common: Unpack[Common],
+) -> Tensor:
+    """Logistic loss, for targets of -1 and 1."""
+    reduction = _resolved(size_average, reduce, reduction)
+    return evaluate("soft_margin_loss", input, target, common, reduction=reduction)
+
+
+def hinge_embedding_loss(
+    input: Tensor,
+    target: Tensor,
+    margin: float = 1.0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    **common: Unpack[Common],
+) -> Tensor:
+    """A distance where the target is 1, and its shortfall from `margin` where it is -1."""
+    reduction = _resolved(size_average, reduce, reduction)
+    return evaluate(
+        "hinge_embedding_loss", input, target, common, margin=margin, reduction=reduction
     )
 
 
@@ -122,6 +254,22 @@ def sigmoid_cross_entropy_with_logits(
     )
 
 
+def multilabel_soft_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    **common: Unpack[Common],
+) -> Tensor:
+    """Binary cross-entropy of logits, averaged over the last axis."""
+    reduction = _resolved(size_average, reduce, reduction)
+    return evaluate(
+        "multilabel_soft_margin_loss", input, target, common, weight=weight, reduction=reduction
+    )
+
+
 def multilabel_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -135,17 +283,70 @@ def multilabel_margin_loss(
     return evaluate("multilabel_margin_loss", input, target, common, reduction=reduction)
 
 
+def multi_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    **common: Unpack[Common],
+) -> Tensor:
+    """Hinge loss of the labelled class against each other one."""
+    reduction = _resolved(size_average, reduce, reduction)
+    return evaluate(
+        "multi_margin_loss",
+        input,
+        target,
+        common,
+        p=p,
+        margin=margin,
+        weight=weight,
+        reduction=reduction,
+    )
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    *,
+    axis: int | None = None,
+    **common: Unpack[Common],
+) -> Tensor:
+    """Negated log-probability of the label. Classes are on axis 1 unless `axis` is given."""
+    reduction = _resolved(size_average, reduce, reduction)
+    return evaluate(
+        "nll_loss",
+        input,
+        target,
+        common,
+        weight=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        axis=axis,
+    )
+
+
 def cross_entropy(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
     size_average: bool | None = None,
-    ignore_index: int | None = -100,
+    ignore_index: int = -100,
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     *,
     axis: int | None = None,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
     **common: Unpack[Common],
 ) -> Tensor:
     """Softmax cross-entropy of logits, whose classes are on axis 1 unless `axis` is given."""
@@ -160,4 +361,42 @@ def cross_entropy(
         reduction=reduction,
         label_smoothing=label_smoothing,
         axis=axis,
+        z_loss=z_loss,
+        softcap=softcap,
+    )
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: LinearCrossEntropyOptions | None = None,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    **common: Unpack[Common],
+) -> Tensor:
+    """Cross-entropy of a linear layer's logits, which are never all in memory.
+
+    As in PyTorch, an `ignore_index` of None means -100. `options` has no effect on the kernels.
+    """
+    return evaluate(
+        "linear_cross_entropy",
+        input,
+        target,
+        common,
+        linear_weight=linear_weight,
+        linear_bias=linear_bias,
+        weight=weight,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        options=options,
+        z_loss=z_loss,
+        softcap=softcap,
+        **({} if ignore_index is None else {"ignore_index": ignore_index}),
     )

@@ -30,13 +30,28 @@ def array_of(name: str, tensor: Tensor) -> Array:
 
 def as_out(blank: Tensor) -> Array:
     """Return an array through which a kernel can fill a new, dense tensor."""
-    if blank.is_cpu and blank.nbytes >= _HUGE_PAGE_THRESHOLD:
+    if _is_large_on_host(blank):
         # NumPy asks for huge pages. Faulting in PyTorch's small ones outlasts the kernel.
-        storage = torch.from_numpy(np.empty(blank.nbytes, np.uint8)).untyped_storage()
-        blank.set_(storage, 0, blank.shape, blank.stride())
+        _take_memory(blank, torch.from_numpy(np.empty(blank.nbytes, np.uint8)))
     return array_of("out", blank)
 
 
-def copy_into(blank: Tensor, result: Array) -> None:
-    """Copy a result that cylos allocated. Only PyTorch's own memory is safe in its streams."""
-    blank.copy_(from_dlpack(result if is_on_gpu(result) else np.asarray(result)))
+def fill(blank: Tensor, result: Array) -> None:
+    """Give a new tensor the values of an array that cylos allocated."""
+    array = result if is_on_gpu(result) else np.asarray(result)
+    if blank.dtype == torch.bfloat16:  # which NumPy cannot export
+        source = from_dlpack(array.view(np.int16)).view(blank.dtype)
+    else:
+        source = from_dlpack(array)
+    if _is_large_on_host(blank) and source.stride() == blank.stride():
+        _take_memory(blank, source)
+    else:  # on a GPU, PyTorch keeps only its own memory safe across streams
+        blank.copy_(source)
+
+
+def _take_memory(blank: Tensor, source: Tensor) -> None:
+    blank.set_(source.untyped_storage(), 0, blank.shape, blank.stride())
+
+
+def _is_large_on_host(tensor: Tensor) -> bool:
+    return bool(tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE_THRESHOLD)

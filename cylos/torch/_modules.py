@@ -1,5 +1,5 @@
 # mypy: allow-subclassing-any
-"""The losses as modules. Each extends its namesake in `torch.nn`, and inherits its options."""
+"""The losses as modules. Those with a namesake in `torch.nn` extend it, and take its options."""
 
 import inspect
 from collections.abc import Callable
@@ -25,11 +25,18 @@ class _Loss(nn.Module):
             cls.__doc__ = function.__doc__
 
     def forward(self, input: Tensor, target: Tensor, **common: Unpack[Common]) -> Tensor:
+        return self._evaluate(input, target, **common)
+
+    def _evaluate(self, *args: Tensor, **kwargs: Any) -> Tensor:
         options = {name: getattr(self, name) for name in self._options if hasattr(self, name)}
-        return type(self)._function(input, target, **options, **common)
+        return type(self)._function(*args, **options, **kwargs)
 
 
 class MSELoss(_Loss, nn.MSELoss, function=_functional.mse_loss):
+    pass
+
+
+class L1Loss(_Loss, nn.L1Loss, function=_functional.l1_loss):
     pass
 
 
@@ -41,12 +48,28 @@ class SmoothL1Loss(_Loss, nn.SmoothL1Loss, function=_functional.smooth_l1_loss):
     pass
 
 
+class PoissonNLLLoss(_Loss, nn.PoissonNLLLoss, function=_functional.poisson_nll_loss):
+    pass
+
+
+class KLDivLoss(_Loss, nn.KLDivLoss, function=_functional.kl_div):
+    pass
+
+
 class BCELoss(_Loss, nn.BCELoss, function=_functional.binary_cross_entropy):
     pass
 
 
-class BCEWithLogitsLoss(
-    _Loss, nn.BCEWithLogitsLoss, function=_functional.binary_cross_entropy_with_logits
+class SoftMarginLoss(_Loss, nn.SoftMarginLoss, function=_functional.soft_margin_loss):
+    pass
+
+
+class HingeEmbeddingLoss(_Loss, nn.HingeEmbeddingLoss, function=_functional.hinge_embedding_loss):
+    pass
+
+
+class MultiLabelSoftMarginLoss(
+    _Loss, nn.MultiLabelSoftMarginLoss, function=_functional.multilabel_soft_margin_loss
 ):
     pass
 
@@ -57,10 +80,77 @@ class MultiLabelMarginLoss(
     pass
 
 
-class CrossEntropyLoss(_Loss, nn.CrossEntropyLoss, function=_functional.cross_entropy):
+class MultiMarginLoss(_Loss, nn.MultiMarginLoss, function=_functional.multi_margin_loss):
+    pass
+
+
+class BCEWithLogitsLoss(
+    _Loss, nn.BCEWithLogitsLoss, function=_functional.binary_cross_entropy_with_logits
+):
+    def __init__(self, *args: Any, label_smoothing: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.label_smoothing = label_smoothing
+
+
+class NLLLoss(_Loss, nn.NLLLoss, function=_functional.nll_loss):
     def __init__(self, *args: Any, axis: int | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.axis = axis
+
+
+class CrossEntropyLoss(_Loss, nn.CrossEntropyLoss, function=_functional.cross_entropy):
+    def __init__(
+        self,
+        *args: Any,
+        axis: int | None = None,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.axis, self.z_loss, self.softcap = axis, z_loss, softcap
+
+
+class LinearCrossEntropyLoss(
+    _Loss, nn.LinearCrossEntropyLoss, function=_functional.linear_cross_entropy
+):
+    def __init__(
+        self, *args: Any, z_loss: float = 0.0, softcap: float | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.z_loss, self.softcap = z_loss, softcap
+
+    def forward(self, input: Tensor, target: Tensor, **common: Unpack[Common]) -> Tensor:
+        layer, logits = self.linear, (self.num_classes, *self.out_features)
+        weight = layer.weight.reshape(*logits, layer.in_features)
+        bias = None if layer.bias is None else layer.bias.reshape(logits)
+        return self._evaluate(input, weight, target, linear_bias=bias, **common)
+
+
+class LogCoshLoss(_Loss, function=_functional.log_cosh_loss):
+    def __init__(self, *, reduction: str = "mean") -> None:
+        super().__init__()
+        self.reduction = reduction
+
+
+class PinballLoss(_Loss, function=_functional.pinball_loss):
+    def __init__(self, *, quantile: float = 0.5, reduction: str = "mean") -> None:
+        super().__init__()
+        self.quantile, self.reduction = quantile, reduction
+
+
+class TweedieLoss(_Loss, function=_functional.tweedie_loss):
+    def __init__(self, *, power: float = 1.5, reduction: str = "mean") -> None:
+        super().__init__()
+        self.power, self.reduction = power, reduction
+
+
+class SigmoidFocalLoss(_Loss, function=_functional.sigmoid_focal_loss):
+    def __init__(
+        self, *, alpha: float | None = 0.25, gamma: float = 2.0, reduction: str = "mean"
+    ) -> None:
+        super().__init__()
+        self.alpha, self.gamma, self.reduction = alpha, gamma, reduction
 
 
 class SigmoidCrossEntropyWithLogitsLoss(

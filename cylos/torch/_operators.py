@@ -13,7 +13,7 @@ from torch import Tensor
 
 import cylos
 from cylos.torch._catalogue import CATALOGUE, Entry, Sample
-from cylos.torch._memory import array_of, as_out, copy_into, on_current_stream
+from cylos.torch._memory import array_of, as_out, fill, on_current_stream
 
 Results = tuple[Tensor, ...]
 
@@ -45,24 +45,36 @@ class Operator:
         """Allocate the results. Real calls start here too, so traced strides are the real ones."""
         named = dict(zip(self._types, arguments, strict=True))
         value = [_blank_value(self._entry, batch_dims, named)] if self._has_value else []
-        grads = [torch.empty_like(named["input"])] if self._has_grad else []
-        return (*value, *grads)
+        sources = [named[name] for name in self._entry.differentiable if self._has_grad]
+        return (*value, *(_blank_grad(source, batch_dims, named["input"]) for source in sources))
 
     def _run(self, batch_dims: int, *arguments: Any) -> Results:
         results = self._blanks(batch_dims, *arguments)
-        named = dict(zip(self._types, arguments, strict=True))
-        tensors = tuple(name for name, value in named.items() if isinstance(value, Tensor))
-        method = getattr(_over_batch(self._entry, tensors, batch_dims), self._method)
-        with on_current_stream(named["input"].device):
-            named |= {name: array_of(name, named[name]) for name in tensors}
-            if self._has_grad or named["reduction"] == "none":
-                named["out"] = as_out(results[-1])
-            returned = method(**named)
-            if self._has_value and self._has_grad:
-                copy_into(results[0], returned[0])
-            elif "out" not in named:
-                copy_into(results[0], returned)
+        if batch_dims and self._entry.sample is Sample.FEATURES:  # which cylos.vmap does not take
+            for i in range(len(arguments[0])):
+                example = [a[i] if isinstance(a, Tensor) else a for a in arguments]
+                for result, part in zip(results, self._run(batch_dims - 1, *example), strict=True):
+                    result[i] = part
+        else:
+            with on_current_stream(results[0].device):
+                self._compute(results, batch_dims, dict(zip(self._types, arguments, strict=True)))
         return results
+
+    def _compute(self, results: Results, batch_dims: int, named: dict[str, Any]) -> None:
+        arrays = {name: array_of(name, a) for name, a in named.items() if isinstance(a, Tensor)}
+        method = getattr(_over_batch(self._entry, tuple(arrays), batch_dims), self._method)
+        if "out" in self._entry.defaults and (self._has_grad or named["reduction"] == "none"):
+            arrays["out"], results = as_out(results[-1]), results[:-1]
+        returned = _flattened(method(**named | arrays))
+        for blank, array in zip(results, returned, strict=False):  # all but `out`
+            if array is not None:
+                fill(blank, array)
+
+
+def _flattened(returned: Any) -> list[Any]:
+    if not isinstance(returned, tuple):
+        return [returned]
+    return [array for part in returned for array in _flattened(part)]
 
 
 def _unpacked(results: Results) -> Tensor | Results:
@@ -80,6 +92,12 @@ def _blank_value(entry: Entry, batch_dims: int, named: dict[str, Any]) -> Tensor
     if shape:  # an axis out of range is for the loss to report
         del shape[named.get("axis", -1) % len(shape)]
     return input.new_empty((*batch, *shape), dtype=dtype)
+
+
+def _blank_grad(source: Tensor | None, batch_dims: int, input: Tensor) -> Tensor:
+    if source is None:  # an absent bias, for which the schema still has a result
+        return input.new_empty((*input.shape[:batch_dims], 0))
+    return torch.empty_like(source)
 
 
 @cache

@@ -28,9 +28,9 @@ def evaluate(name: str, input: Tensor, target: Tensor, common: Common, **own: An
     arguments = _arguments_of(entry, {"input": input, "target": target, **own}, common)
     tensors = _tensors_among(entry, arguments)
     obstacle, extra = _obstacle(entry, tensors), _missing_from_pytorch(entry, arguments)
-    if not extra and (obstacle or not _has_usual_shapes(entry, input, target)):
-        shared = {key: value for key, value in arguments.items() if key not in entry.extras}
-        return entry.counterpart(**shared)
+    if not extra and (obstacle or not _has_usual_shapes(entry, tensors)):
+        shared = {key: value for key, value in own.items() if key not in entry.extras}
+        return entry.counterpart(input=input, target=target, **shared)
     if obstacle:
         raise NotImplementedError(
             f"{obstacle}, which cylos's kernels do not support, and PyTorch has no {extra}"
@@ -80,11 +80,12 @@ def _missing_from_pytorch(entry: Entry, arguments: dict[str, Any]) -> str | None
 def _obstacle(entry: Entry, tensors: dict[str, Tensor]) -> str | None:
     """Describe what keeps the kernels from taking these tensors, if anything does."""
     for name, tensor in tensors.items():
-        if tensor.device.type not in _DEVICES:
+        # One meta tensor would make the operator return the others' results unwritten.
+        if tensor.device.type not in _DEVICES or (tensor.is_meta and not tensors["input"].is_meta):
             return f"{name} is on {tensor.device}"
         if tensor.layout != torch.strided or tensor.is_nested:
             return f"{name} is sparse or nested"
-        if tensor.is_complex() or (name == "input" and tensor.dtype not in _FLOATS):
+        if tensor.is_complex() or (name in entry.differentiable and tensor.dtype not in _FLOATS):
             return f"{name} has dtype {tensor.dtype}"
         if tensor.requires_grad and torch.is_grad_enabled() and name not in entry.differentiable:
             return f"{name} requires grad"
@@ -95,9 +96,11 @@ def _class_axis(input: Tensor) -> int:
     return 1 if input.ndim > 1 else 0
 
 
-def _has_usual_shapes(entry: Entry, input: Tensor, target: Tensor) -> bool:
+def _has_usual_shapes(entry: Entry, tensors: dict[str, Tensor]) -> bool:
     """Whether the shapes are the kernels'. PyTorch also broadcasts, and allows no classes."""
-    shape, axis = input.shape, _class_axis(input)
+    shape, target, axis = tensors["input"].shape, tensors["target"], _class_axis(tensors["input"])
+    if entry.sample is Sample.FEATURES:
+        return tensors["linear_weight"].ndim == 2 and len(tensors["linear_weight"]) > 0
     if entry.sample is Sample.ELEMENT:
         return target.shape == shape
     if entry.sample is Sample.ROW:

@@ -7,6 +7,7 @@ from torch.nn import functional
 import cylos.torch
 from benchmarks.catalogue import LOSSES
 from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ours, sample, value_and_grad
+from tests.peers.torch_ops.test_linear import TARGET, layer
 
 
 def on(device, input, target):
@@ -22,6 +23,21 @@ def test_results_are_the_hosts_on_every_device(name, reduction):
         device = torch.device("cuda", index)
         actual = value_and_grad(ours(name), *on(device, *call), reduction=reduction)
         assert_same(actual, [result.to(device) for result in expected])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("check", [False, True])
+def test_a_linear_layers_results_are_the_hosts(dtype, check):
+    def results(device):
+        leaves = [leaf.detach().to(device).requires_grad_() for leaf in on_host]
+        input, weight, bias = leaves
+        loss = cylos.torch.linear_cross_entropy(
+            input, weight, TARGET.to(device), linear_bias=bias, check=check
+        )
+        return [result.cpu() for result in (loss, *torch.autograd.grad(loss, leaves))]
+
+    on_host = layer(dtype=dtype)
+    torch.testing.assert_close(results("cuda"), results("cpu"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-import cylos._loss
 from benchmarks.catalogue import LOSSES
+from cylos._loss import Loss
 from cylos._plan import WANTS_GRAD, WANTS_VALUE
 
 
@@ -20,11 +20,11 @@ def name(request):
 def passes(monkeypatch):
     """The list of what each kernel call has computed."""
     names = {WANTS_VALUE: "value", WANTS_GRAD: "grad", WANTS_VALUE | WANTS_GRAD: "both"}
-    record, evaluate = [], cylos._loss.evaluate
+    record, evaluate = [], Loss._evaluate
 
     def recording(request, batching, wants):
         record.append(names[wants])
         return evaluate(request, batching, wants)
 
-    monkeypatch.setattr(cylos._loss, "evaluate", recording)
+    monkeypatch.setattr(Loss, "_evaluate", staticmethod(recording))
     return record

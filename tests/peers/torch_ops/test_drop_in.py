@@ -15,6 +15,7 @@ from torch.nn import functional
 
 import cylos.torch
 from benchmarks.catalogue import LOSSES
+from cylos._loss import Loss
 from cylos.torch import cross_entropy, mse_loss
 from tests.peers.torch_ops.support import (
     REDUCTIONS,
@@ -141,7 +142,7 @@ def test_deprecated_flags_set_the_reduction(flags):
 def test_tensors_reach_the_kernels_uncopied(dtype, monkeypatch):
     input, target = sample("mse_loss", (4, 6, 5), dtype)
     input, target = input.permute(2, 0, 1)[:, ::2], target.permute(2, 0, 1)[:, 1::2]
-    seen, evaluate = [], cylos._loss.evaluate
+    seen, evaluate = [], Loss._evaluate
 
     def recording(request, *rest):
         seen.extend(
@@ -149,7 +150,7 @@ def test_tensors_reach_the_kernels_uncopied(dtype, monkeypatch):
         )
         return evaluate(request, *rest)
 
-    monkeypatch.setattr(cylos._loss, "evaluate", recording)
+    monkeypatch.setattr(Loss, "_evaluate", staticmethod(recording))
     with torch.autocast("cpu"):
         losses = mse_loss(input, target, reduction="none")
     (grad,) = torch.autograd.grad(losses.sum(), input)
@@ -201,6 +202,8 @@ def test_meta_tensors_give_shapes():
     input, target = (tensor.to("meta") for tensor in sample("cross_entropy", (3, 4, 5)))
     losses = cross_entropy(input, target, reduction="none", axis=1)
     assert (losses.shape, losses.is_meta, ran_kernels(losses)) == ((3, 5), True, True)
+    with pytest.raises(NotImplementedError, match="sample_weight is on meta"):
+        cross_entropy(*sample("cross_entropy"), sample_weight=torch.ones(3, device="meta"))
 
 
 def test_unchecked_bad_labels_give_nan():

@@ -8,7 +8,9 @@ import cylos.torch
 from tests.peers.torch_ops.support import assert_same, ours, ran_kernels, value_and_grad
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:Using a target size", "ignore:reduction. 'mean' divides"
+    "ignore:Using a target size",
+    "ignore:reduction. 'mean' divides",
+    "ignore:linear_cross_entropy. ..options.. ignored",
 )
 
 
@@ -35,7 +37,9 @@ def test_samples_give_pytorchs_results(op):
     for args, kwargs in calls(op, torch.float64):
         assert_same(value_and_grad(function, *args, **kwargs), value_and_grad(op, *args, **kwargs))
         through_kernels.append(ran_kernels(function(*args, **kwargs)))
-    assert sum(through_kernels) >= len(through_kernels) / 2  # the rest broadcast their target
+    # PyTorch keeps linear weights of more than two axes, and a target of (1,) for one sample.
+    shares_with_pytorch = name_of(op) in ("linear_cross_entropy", "multi_margin_loss")
+    assert sum(through_kernels) >= len(through_kernels) * (0.5 if shares_with_pytorch else 1) > 0
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.formatted_name)

@@ -1,0 +1,134 @@
+"""linear_cross_entropy, which has three gradients."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.func import grad, vmap
+from torch.nn import functional
+
+import cylos.torch
+from cylos.torch import _operators, cross_entropy, linear_cross_entropy
+from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ran_kernels, value_and_grad
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # the compiler's imports
+
+TARGET = torch.tensor([[0, 4, -100], [2, 2, 1]])
+
+
+def layer(has_bias=True, dtype=torch.float64, classes=5, features=4):
+    shapes = [(*TARGET.shape, features), (classes, features), (classes,)][: 2 + has_bias]
+    return tuple(torch.randn(shape).to(dtype).requires_grad_() for shape in shapes)
+
+
+def fused(input, weight, bias=None, /, **options):
+    return linear_cross_entropy(input, weight, TARGET, linear_bias=bias, **options)
+
+
+def in_two_steps(input, weight, bias=None, /, **options):
+    return cross_entropy(functional.linear(input, weight, bias), TARGET, axis=-1, **options)
+
+
+def results(function, leaves, scale=3, **options):
+    value = function(*leaves, **options)
+    return value, *torch.autograd.grad((scale * value).sum(), leaves)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_it_is_cross_entropy_of_the_logits(reduction, has_bias):
+    leaves = layer(has_bias)
+    options = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0, "reduction": reduction}
+    options |= {"weight": torch.rand(5), "sample_weight": torch.rand(2)}
+    assert_same(results(fused, leaves, **options), results(in_two_steps, leaves, **options))
+    assert torch.autograd.gradcheck(partial(fused, **options), leaves, check_batched_grad=True)
+
+
+def test_repeated_backward_into_a_layer_alone():
+    input, weight, bias = layer()
+    loss = fused(input.detach(), weight, bias)
+    for scale in 2, 1:
+        (scale * loss).backward(retain_graph=True)
+    assert_same((weight.grad, bias.grad), results(in_two_steps, (input, weight, bias))[2:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_large_gradients_have_their_arguments_dtype_and_layout(dtype, is_transposed):
+    input, weight = layer(False, dtype, classes=2**15, features=64)
+    weight = weight.T.contiguous().T if is_transposed else weight
+    with torch.autocast("cpu"):
+        value, *grads = results(fused, (input, weight), 1024)
+    exact, *expected = results(in_two_steps, (input.double(), weight.double()), 1024)
+    torch.testing.assert_close(value, exact.float())
+    for actual, wanted, argument in zip(grads, expected, (input, weight), strict=True):
+        assert (actual.dtype, actual.stride()) == (dtype, argument.stride())
+        # Logits near 32 are off by several float32 ulps of that, and so are the probabilities.
+        bound = (torch.finfo(dtype).eps + 128 * 2**-23) * wanted.abs().max()
+        assert (actual - wanted).abs().max() < bound
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_nested_vmap_of_grad(has_bias):
+    input, weight, *bias = (leaf.detach() for leaf in layer(has_bias))
+    inputs, weights = torch.stack([input, -input]), torch.stack([weight, 2 * weight, -weight], 1)
+
+    def grid(loss):
+        grads = grad(lambda x, w: loss(x, w, *bias), (0, 1))
+        return vmap(vmap(grads, (0, None)), (None, 1))(inputs, weights)
+
+    assert_same(grid(fused), grid(in_two_steps))
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_opcheck(has_bias):
+    input, weight, bias = (*layer(has_bias), None)[:3]
+    arguments = [
+        0,
+        input,
+        weight,
+        TARGET,
+        bias,
+        None,
+        -100,
+        0.0,
+        0.0,
+        None,
+        "mean",
+        None,
+        None,
+        True,
+    ]
+    detached = [a.detach() if torch.is_tensor(a) else a for a in arguments]
+    for operators, given in [
+        (_operators.VALUE, arguments),
+        (_operators.VALUE_AND_GRAD, detached),
+        (_operators.GRAD, [*detached, torch.tensor(2.0)]),
+    ]:
+        outcomes = torch.library.opcheck(operators["linear_cross_entropy"].op, given)
+        assert set(outcomes.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("out_features", [(), (3,)], ids=str)
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_module_loads_pytorchs_and_compiles(out_features, bias):
+    theirs, module = (
+        library.LinearCrossEntropyLoss(4, 5, out_features=out_features, bias=bias).double()
+        for library in (torch.nn, cylos.torch)
+    )
+    module.load_state_dict(theirs.state_dict())
+    call = torch.randn(2, 4).double().requires_grad_(), TARGET if out_features else TARGET[:, 0]
+    assert ran_kernels(module(*call)) == (not out_features)
+    torch.compiler.reset()
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert_same(value_and_grad(compiled, *call), value_and_grad(theirs, *call))
+    for each in theirs, compiled:
+        each(*call).backward()
+    assert_same(*([p.grad for p in each.parameters()] for each in (module, theirs)))
+
+
+def test_the_module_has_our_options():
+    module = cylos.torch.LinearCrossEntropyLoss(4, 5, z_loss=0.5, softcap=0.25).double()
+    input, _ = layer(False)
+    expected = in_two_steps(input, module.linear.weight, z_loss=0.5, softcap=0.25, denominator=2)
+    assert_same(module(input, TARGET, denominator=2), expected)
