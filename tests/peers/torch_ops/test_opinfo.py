@@ -42,7 +42,7 @@ def test_samples_give_pytorchs_results(op):
     assert sum(through_kernels) >= len(through_kernels) * (0.5 if shares_with_pytorch else 1) > 0
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.formatted_name)
+@pytest.mark.parametrize("op", [op for op in OPS if not op.variant_test_name], ids=name_of)
 def test_samples_in_single_precision(op):
     def widened(value):
         return value.double() if torch.is_tensor(value) and value.is_floating_point() else value

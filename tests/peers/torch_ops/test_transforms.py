@@ -8,6 +8,7 @@ from torch.func import grad, grad_and_value, vmap
 from torch.nn import functional
 
 import cylos.torch
+from benchmarks.catalogue import LOSSES
 from cylos.torch import _operators, cross_entropy, mse_loss
 from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ours, sample, value_and_grad
 
@@ -65,7 +66,11 @@ def test_a_target_that_vmap_hides_the_gradient_of_raises():
         losses.sum().backward()
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(
+    ("name", "reduction"),
+    [(name, "mean") for name in LOSSES]
+    + [(name, "none") for name in ("mse_loss", "multilabel_margin_loss", "cross_entropy")],
+)
 def test_opcheck(name, reduction, monkeypatch):
     """Each operator is checked with the arguments that a real call gives it."""
     calls, call = {}, _operators.Operator.__call__
