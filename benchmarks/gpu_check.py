@@ -52,8 +52,9 @@ def passes(selection: list[str]) -> bool:
 def all_tests_pass() -> bool:
     files = [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("tests/conformance/test_*"))]
     selections = [[file, "-k", k] for file in files for k in ("low_limits", "not low_limits")]
+    on_device_only = [["tests/gpu/test_real_gpu.py"], ["tests/gpu/test_real_gpu_torch.py"]]
     with ThreadPoolExecutor(WORKERS) as pool:
-        return all(list(pool.map(passes, [["tests/gpu/test_real_gpu.py"], *selections])))
+        return all(list(pool.map(passes, [*on_device_only, *selections])))
 
 
 def milliseconds(call: Callable[[], Any], repeats: int = 20) -> float:

@@ -99,7 +99,8 @@ def _bfloat16() -> Any:
 def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
     if tensor.requires_grad:
         raise TypeError(
-            f"{name} requires grad, which cylos would not propagate: pass {name}.detach()"
+            f"{name} requires grad, which cylos would not propagate: "
+            f"pass {name}.detach(), or use cylos.torch"
         )
     if not (tensor.is_cpu or tensor.is_cuda):
         raise TypeError(f"{name} is on another device, expected the host or a CUDA GPU")
@@ -107,5 +108,11 @@ def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
     if tensor.is_cuda:
         return _from_cuda(tensor)
     if tensor.dtype == torch.bfloat16:  # which NumPy cannot take directly
-        return tensor.view(torch.int16).numpy().view(_bfloat16())
-    return tensor.numpy()
+        return _shared_with(tensor.view(torch.int16)).view(_bfloat16())
+    return _shared_with(tensor)
+
+
+def _shared_with(tensor: Any) -> Array:
+    # .numpy() keeps the storage from ever being resized, but early NumPy 2's DLPack is read-only.
+    array = np.from_dlpack(tensor)
+    return array if array.flags.writeable else tensor.numpy()

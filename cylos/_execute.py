@@ -116,5 +116,6 @@ def _error(
     whole = prepared.batching.index_into(name, index)
     if len(whole) > arrays[name].ndim:  # class ids lack the class axis
         whole = prepared.batching.index_into(name, without(index, plan.space.class_axis))
+    # A Dask task moves the index in this wording from its chunk to the whole array.
     where = f"{name}[{', '.join(map(str, whole))}]" if whole else name
     return ValueError(f"{where} is {arrays[name][whole]!s}, expected {prepared.expected[name]}")

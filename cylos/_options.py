@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from cylos import _dtypes
+from cylos._arrays import is_dask_array
 
 
 def real_number(name: str, value: Any) -> float:
     if type(value) is float:
         return value
     if not isinstance(value, int):
-        array = np.asarray(value)
+        array = np.asarray(None if is_dask_array(value) else value)  # which would be computed
         if array.ndim != 0 or not _dtypes.is_real(array.dtype):
             raise TypeError(f"{name} is {value!r}, expected a real number")
     return float(value)

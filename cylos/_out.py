@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from cylos._arrays import Array, address_of, is_on_gpu
+from cylos._arrays import Array, address_of, is_dask_array, is_on_gpu
 from cylos._results import argument_name
 
 _MAX_OVERLAP_WORK = 10**6
@@ -15,7 +15,8 @@ def check_out(out: Array, arguments: Mapping[str, Array], may_be: Collection[str
     """Return whether `out` is one of the arguments named in `may_be`. Other overlaps raise."""
     out = _footprint(out)
     if not isinstance(out, np.ndarray):
-        raise TypeError(f"out is a {type(out).__name__}, expected a NumPy or CuPy array")
+        kind = "Dask array" if is_dask_array(out) else type(out).__name__
+        raise TypeError(f"out is a {kind}, expected a NumPy or CuPy array")
     if not out.flags.writeable:
         raise ValueError("out is read-only, expected a writable array")
     if _overlaps_itself(out):

@@ -15,7 +15,7 @@ from cylos._results import Result, new_result, result_or_out
 from cylos._views import Shape, View, memory_order, order_without, require_real, without
 
 
-class _Problem(NamedTuple):
+class Problem(NamedTuple):
     """A loss's arguments, lined up. The unreduced loss has one element for each sample."""
 
     own: Arrangement
@@ -72,16 +72,16 @@ def prepare_loss(
     wants: int,
     reduction: str,
 ) -> Prepared:
-    problem = _line_up(views, family, settings, batching)
+    problem = line_up(views, family, settings, batching)
     own = problem.own
-    operands = own.operands | _common_operands(problem, reduction)
+    operands = own.operands | common_operands(problem, reduction)
     plan = problem.blank_plan(reduced=reduction != "none")
     screen = replace(plan, walks=plan_walks(plan.space, operands, own.bounds))
     written, results = _plan_results(problem, outs, wants, reduction)
 
     shares, divisor = None, own.divisor
     if reduction == "mean" and Slot.DENOMINATOR not in operands:
-        if _share_operands(own, operands):
+        if share_operands(own, operands):
             shares, denominator = _plan_shares(problem, operands)
             operands[Slot.DENOMINATOR] = problem.per_example(denominator.view)
             results.append(denominator)
@@ -106,22 +106,22 @@ def prepare_denominator(
     settings: tuple[Any, ...],
     batching: Batching,
 ) -> Prepared:
-    problem = _line_up(views, family, settings, batching)
-    plan, result = _plan_shares(problem, problem.own.operands | _common_operands(problem, "mean"))
+    problem = line_up(views, family, settings, batching)
+    plan, result = _plan_shares(problem, problem.own.operands | common_operands(problem, "mean"))
     return Prepared(plan, (result,), expected=problem.own.expected, batching=batching)
 
 
-def _line_up(
+def line_up(
     views: Mapping[str, View], family: Family, settings: tuple[Any, ...], batching: Batching
-) -> _Problem:
+) -> Problem:
     require_real(views)
     batch, views = batching.split(views)
     float_type = _dtypes.float_dtype("input", views["input"].dtype)
     own = family.arrange(views, *settings)
-    return _Problem(own, views, batch, float_type, memory_order(views["input"]))
+    return Problem(own, views, batch, float_type, memory_order(views["input"]))
 
 
-def _common_operands(problem: _Problem, reduction: str) -> dict[Slot, View]:
+def common_operands(problem: Problem, reduction: str) -> dict[Slot, View]:
     operands, views = {}, problem.views
     loss_shape = problem.sample_shape, "the unreduced loss's shape"
     if "sample_weight" in views:
@@ -139,7 +139,7 @@ def _common_operands(problem: _Problem, reduction: str) -> dict[Slot, View]:
 
 
 def _plan_results(
-    problem: _Problem, outs: Mapping[str, View], wants: int, reduction: str
+    problem: Problem, outs: Mapping[str, View], wants: int, reduction: str
 ) -> tuple[dict[Slot, View], list[Result]]:
     """Return where the kernel writes, and which of those arrays have to be allocated."""
     written, batch = {}, problem.batch
@@ -166,21 +166,23 @@ def _plan_results(
     return written, results
 
 
-def _share_operands(own: Arrangement, operands: Mapping[Slot, View]) -> dict[Slot, View]:
+def share_operands(own: Arrangement, operands: Mapping[Slot, View]) -> dict[Slot, View]:
     return {s: operands[s] for s in (*own.shares_from, Slot.SAMPLE_WEIGHT) if s in operands}
 
 
-def _plan_shares(problem: _Problem, operands: Mapping[Slot, View]) -> tuple[Plan, Result]:
+def _plan_shares(problem: Problem, operands: Mapping[Slot, View]) -> tuple[Plan, Result]:
     """Plan the sum of the samples' shares, which a mean divides by."""
     own, plan = problem.own, problem.blank_plan(reduced=True)
-    read = _share_operands(own, operands)
-    samples = prod(problem.sample_shape)
+    read = share_operands(own, operands)
+    is_empty = bool(read) and 0 in problem.sample_shape
     # An axis along which nothing varies is a multiplication, not a loop.
     varying = [a for a in plan.space.summed if any(v.all_strides[a] for v in read.values())]
-    space = plan.space._replace(summed=tuple(varying) if samples else plan.space.summed)
+    space = plan.space._replace(summed=plan.space.summed if is_empty else tuple(varying))
     if Slot.TARGET not in read:
         space = space._replace(class_axis=None)
-    repeats = samples and problem.mean_count / prod(space.shape[axis] for axis in space.summed)
+    repeats = (
+        0 if is_empty else problem.mean_count / prod(space.shape[axis] for axis in space.summed)
+    )
     result = new_result("denominator", FLOAT64, problem.batch)
     walks = plan_walks(space, read | {Slot.VALUE: problem.per_example(result.view)})
     kernel = "label_shares" if Slot.TARGET in read else "one"

@@ -34,7 +34,7 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
-    needs_gpu = collection_path.name == "test_real_gpu.py"
+    needs_gpu = collection_path.name.startswith("test_real_gpu")
     return (needs_gpu and config.getoption("backend") != "cuda") or None
 
 

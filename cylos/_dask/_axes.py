@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cylos._arrays import Array
 from cylos._batching import Batching
 from cylos._evaluate import Request
-from cylos._reductions import _common_operands, _line_up, _share_operands
+from cylos._reductions import common_operands, line_up, share_operands
 from cylos._views import Shape, View
 
 # For each axis of an argument, the call's axis that it runs along, or None where it stretches.
@@ -41,9 +41,9 @@ def find_axes(
     arrays: Mapping[str, Array], request: Request, batching: Batching, reduction: str
 ) -> Axes:
     """Check the arguments' shapes and dtypes, and line them up. No values are read."""
-    problem = _line_up(labelled_views(arrays), request.family, request.settings, batching)
+    problem = line_up(labelled_views(arrays), request.family, request.settings, batching)
     own, first = problem.own, len(problem.batch)
-    operands = own.operands | _common_operands(problem, reduction)
+    operands = own.operands | common_operands(problem, reduction)
     placements = {}
     for view in operands.values():
         axis_of = {label: axis for axis, label in enumerate(view.all_strides)}
@@ -55,6 +55,6 @@ def find_axes(
         placements,
         () if own.row_axis is None else (first + own.row_axis,),
         () if own.counted_axes is None else tuple(range(first + own.counted_axes, len(shape))),
-        tuple(view.name for view in _share_operands(own, operands).values()),
+        tuple(view.name for view in share_operands(own, operands).values()),
         problem.mean_count,
     )

@@ -24,6 +24,11 @@ def test_batchmean_is_a_mean_that_counts_the_first_axis(backend, rng, shape, wei
         np.testing.assert_allclose(pair[1], want.grad.exact.astype(float), 1e-13)
 
 
+def test_batchmean_counts_empty_rows(backend):
+    arguments = {"input": np.ones((3, 0)), "target": np.ones((3, 0)), "reduction": "batchmean"}
+    assert (backend.kl_div(**arguments), backend.kl_div.denominator(**arguments)) == (0, 3)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("power", "bad"), [(1, -1e-9), (1.5, -2.0), (2, 0.0), (3, 0.0)])
 def test_tweedie_targets_outside_the_distribution_raise(backend, dtype, power, bad):

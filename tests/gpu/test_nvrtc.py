@@ -2,7 +2,6 @@
 
 import re
 
-import pytest
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
 
@@ -10,7 +9,9 @@ from cylos.gpu._source import OPTIONS
 from tests.support.gpu_kernels import every_kernel
 
 KERNELS = {kernel.call: kernel for kernel in every_kernel()}
-FAST_PATHS = re.compile("combine_reals|_rows<|softmax_backward|margin_of|elementwise<(?!.*return one)")
+FAST_PATHS = re.compile(
+    "combine_reals|_rows<|softmax_backward|margin_of|elementwise<(?!.*return one)"
+)
 # Unless asked for all, most formulas are compiled only where registers are scarcest.
 REPETITIVE = re.compile(
     "elementwise<(?!float, true|__nv_bfloat16, true|double, false|.*return (logistic|one))"
