@@ -29,6 +29,8 @@ MACROS = [
 OPTIONAL_FLAGS = [
     "-fno-tree-loop-distribute-patterns",  # keep short copies as vector moves, not calls
     "-fno-thread-jumps",  # which would compute a formula once for each side of a choice
+    "-fschedule-insns",  # interleave a line's vectors, as far as
+    "-fsched-pressure",  # there are registers for it
     "-Wno-unused-function",  # Cython writes every specialisation of a fused function
 ]
 DIRECTIVES = {"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True}

@@ -79,6 +79,7 @@ CASES = {
         Case("cross_entropy", (8, 21, 256, 256), options={"axis": 1}),
         *(Case("cross_entropy", (1024, 1024), options=options) for options in ADJUSTMENTS),
         Case(LOGITS, (2**20,), options={"label_smoothing": 0.1}),
+        Case("tweedie_loss", (2**20,), options={"power": 1.2}),
         *(
             Case(name, shape)
             for name in ("nll_loss", "multi_margin_loss")

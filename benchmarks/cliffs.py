@@ -60,7 +60,7 @@ def variants(name: str, shape: tuple[int, int]) -> dict[str, Call]:
 
 def print_variants(rounds: int) -> None:
     problems = [("mse_loss", (1024, 1024)), (LOGITS, (1024, 1024)), (LOGITS, (100000, 10))]
-    problems += [("cross_entropy", (1024, 1024)), ("cross_entropy", (100000, 10))]
+    problems += [("cross_entropy", shape) for shape in [(1024, 1024), (1000, 1000), (100000, 10)]]
     columns = []
     for problem in problems:
         calls = variants(*problem)

@@ -43,6 +43,10 @@ def tweedie_loss(x: Tensor, t: Tensor, power: float = 1.5) -> Tensor:
     return (t**a / (a * b) - t * (b * x).exp() / b + (a * x).exp() / a).mean()
 
 
+def kl_div(x: Tensor, t: Tensor) -> Tensor:
+    return functional.kl_div(x, t, reduction="sum") / x.numel()  # "mean" warns
+
+
 def softmax_output_backward(p: Tensor, labels: Tensor) -> Tensor:
     return p.scatter_add(1, labels[:, None], p.new_full((len(p), 1), -1))
 
@@ -57,6 +61,7 @@ PORTS = {
         log_cosh_loss,
         pinball_loss,
         tweedie_loss,
+        kl_div,
         softmax_output_backward,
     ]
 } | {

@@ -1,6 +1,7 @@
 """The CPU backend: the kernels of the best SIMD level that this processor runs."""
 
 import os
+from collections.abc import Hashable
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -31,11 +32,15 @@ _kernels = import_module(f"cylos._kernels_{SIMD_LEVEL}")
 empty = np.empty
 
 
-def readable(array: Array) -> Array:
-    """Return the array itself, or a copy if it is unaligned or byte-swapped."""
-    if not array.dtype.isnative:
-        return array.astype(array.dtype.newbyteorder("="))
-    return array if array.flags.aligned else array.copy(order="K")
+def make_readable(arrays: dict[str, Array]) -> Hashable:
+    """Replace unaligned and byte-swapped arrays by copies, and return a key for their layouts."""
+    key: bytes | None = _kernels.layout_key(arrays)
+    if key is not None:
+        return key
+    for name, array in arrays.items():
+        if not (array.dtype.isnative and array.flags.aligned):
+            arrays[name] = array.astype(array.dtype.newbyteorder("="))
+    return make_readable(arrays)
 
 
 def launcher(plan: Plan) -> Launcher:

@@ -1,8 +1,7 @@
 """Running any operator: arrays, to prepared plans, to the backend, to results."""
 
 import sys
-from collections.abc import Callable, Collection, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from cylos import _cpu
@@ -28,13 +27,20 @@ class Prepared(NamedTuple):
 
 class Backend(Protocol):
     def __hash__(self) -> int: ...
-    def readable(self, array: Array) -> Array: ...
+    def make_readable(self, arrays: dict[str, Array]) -> Hashable: ...
     def empty(self, shape: Shape, dtype: Dtype, /) -> Array: ...
     def launcher(self, plan: Plan) -> Launcher: ...
 
 
 # Takes the arguments' views by name, those of the results that are given, and the settings.
 Preparer = Callable[..., Prepared]
+
+# A prepared call and its steps. The second list checks everything before it writes anything.
+_Steps = list[tuple[Plan, Launcher]]
+_Program = tuple[Prepared, _Steps, _Steps]
+
+_MOST_PROGRAMS = 512
+_programs: dict[Hashable, _Program] = {}
 
 
 def execute(
@@ -75,14 +81,17 @@ def _run(
     in_place: bool,
     check: bool,
 ) -> None:
-    layouts = []
-    for name, array in arrays.items():
-        array = arrays[name] = backend.readable(array)
-        layouts.append((name, array.dtype, array.shape, array.strides))
-    prepared, steps, checking_steps = _steps_for(backend, prepare, settings, *layouts)
+    key = backend.make_readable(arrays), backend, prepare, settings, *arrays
+    program = _programs.get(key)
+    if program is None:
+        if len(_programs) >= _MOST_PROGRAMS:
+            _programs.clear()
+        program = _programs[key] = _program_for(backend, prepare, settings, arrays)
+    prepared, steps, checking_steps = program
 
-    for result in prepared.results:
-        arrays[result.view.name] = result.allocate(backend.empty)
+    for view, _, dense_shape, transposition in prepared.results:
+        dense = backend.empty(dense_shape, view.dtype)
+        arrays[view.name] = dense if transposition is None else dense.transpose(transposition)
     check = check and bool(prepared.expected)
     for plan, launch in checking_steps if in_place and check else steps:
         fault = launch(arrays, options, check)
@@ -90,15 +99,10 @@ def _run(
             raise _error(prepared, plan, arrays, *fault)
 
 
-_Steps = list[tuple[Plan, Launcher]]
-
-
-@lru_cache(maxsize=512)
-def _steps_for(
-    backend: Backend, prepare: Preparer, settings: tuple[Any, ...], *layouts: Any
-) -> tuple[Prepared, _Steps, _Steps]:
-    """Prepare a call. The second list of steps checks everything before it writes anything."""
-    views = {layout[0]: View(*layout) for layout in layouts}
+def _program_for(
+    backend: Backend, prepare: Preparer, settings: tuple[Any, ...], arrays: Mapping[str, Array]
+) -> _Program:
+    views = {name: View(name, a.dtype, a.shape, a.strides) for name, a in arrays.items()}
     outs = {name: views.pop(name) for name in RESULT_NAMES if name in views}
     prepared = prepare(views, outs, *settings)
     screen, shares, main = (

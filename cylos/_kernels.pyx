@@ -9,23 +9,29 @@ include "kernels/math.pxi"
 include "kernels/sums.pxi"
 include "kernels/convert.pxi"
 include "kernels/operands.pxi"
+include "kernels/transpose.pxi"
 include "kernels/tasks.pxi"
 include "kernels/screen.pxi"
 
 include "kernels/sweep.pxi"
 include "kernels/formulas.pxi"
+include "kernels/weights.pxi"
 include "kernels/elementwise.pxi"
+include "kernels/crossed.pxi"
 include "kernels/arithmetic.pxi"
 
 include "kernels/rows.pxi"
-include "kernels/transpose.pxi"
+include "kernels/label_shares.pxi"
 include "kernels/tiles.pxi"
+include "kernels/tile_labels.pxi"
+include "kernels/tile_memory.pxi"
 include "kernels/softmax.pxi"
 include "kernels/objective.pxi"
 include "kernels/softcap.pxi"
 include "kernels/soft_targets.pxi"
 include "kernels/cross_entropy.pxi"
 include "kernels/passes.pxi"
+include "kernels/segments.pxi"
 include "kernels/classes.pxi"
 
 include "kernels/labelled.pxi"
@@ -38,6 +44,9 @@ include "kernels/margins.pxi"
 include "kernels/multilabel.pxi"
 
 cnp.import_array()
+
+cdef enum:
+    NUMPY_MAX_AXES = 64
 
 ctypedef int (*Driver)(Job* job) except -1 nogil
 
@@ -114,3 +123,21 @@ cdef class Launcher:
         with nogil:
             self.driver(&job)
         return divmod(job.fault, <index>SLOTS) if check and job.fault != NO_FAULT else None
+
+
+def layout_key(dict arrays):
+    """The arrays' dtypes, shapes and strides as bytes, or None if any must be copied first."""
+    cdef index[<int>SLOTS * (2 + 2 * NUMPY_MAX_AXES)] numbers
+    cdef index used = 0, ndim
+    cdef cnp.ndarray array
+    if len(arrays) > <int>SLOTS:
+        raise ValueError("there are more arrays than slots")
+    for array in arrays.values():
+        ndim = cnp.PyArray_NDIM(array)
+        if not cnp.PyArray_ISBEHAVED_RO(array):
+            return None
+        numbers[used], numbers[used + 1] = cnp.PyArray_TYPE(array), ndim
+        memcpy(&numbers[used + 2], cnp.PyArray_DIMS(array), ndim * sizeof(index))
+        memcpy(&numbers[used + 2 + ndim], cnp.PyArray_STRIDES(array), ndim * sizeof(index))
+        used += 2 + 2 * ndim
+    return (<char*>numbers)[:used * sizeof(index)]

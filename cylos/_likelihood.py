@@ -19,8 +19,11 @@ _POISSON = {  # by log_input and full
     (False, False): Elementwise("poisson_of_rate"),
     (False, True): Elementwise("full_poisson_of_rate"),
 }
-_POISSON_DEVIANCE = Elementwise("half_poisson_deviance", {"target": NON_NEGATIVE})
-_GAMMA_DEVIANCE = Elementwise("half_gamma_deviance", {"target": POSITIVE})
+_TWEEDIE_AT = {  # the powers that have formulas of their own
+    1.0: Elementwise("half_poisson_deviance", {"target": NON_NEGATIVE}),
+    1.5: Elementwise("tweedie_at_three_halves", {"target": NON_NEGATIVE}),
+    2.0: Elementwise("half_gamma_deviance", {"target": POSITIVE}),
+}
 _TWEEDIE_OF_ANY = Elementwise("half_tweedie_deviance")
 _TWEEDIE_OF_NON_NEGATIVE = Elementwise("half_tweedie_deviance", {"target": NON_NEGATIVE})
 _TWEEDIE_OF_POSITIVE = Elementwise("half_tweedie_deviance", {"target": POSITIVE})
@@ -101,5 +104,5 @@ def tweedie_loss(
         family = _TWEEDIE_OF_ANY if power <= 0 else _TWEEDIE_OF_NON_NEGATIVE
     else:
         family = _TWEEDIE_OF_POSITIVE
-    family = _POISSON_DEVIANCE if power == 1 else _GAMMA_DEVIANCE if power == 2 else family
-    return Request(family, input, target, common, {}, (2 - power, 1 - power))
+    options = 2 - power, 1 - power
+    return Request(_TWEEDIE_AT.get(power, family), input, target, common, {}, options)

@@ -36,7 +36,7 @@ def non_negative(name: str, value: object) -> float:
 
 
 def finite(name: str, value: object, least: float = -math.inf) -> float:
-    number = real_number(name, value)
+    number = value if type(value) is float else real_number(name, value)
     if not (math.isfinite(number) and number >= least):
         kind = "number" if least == -math.inf else f"number of at least {least:g}"
         raise ValueError(f"{name} is {number}, expected a finite {kind}")
@@ -44,7 +44,7 @@ def finite(name: str, value: object, least: float = -math.inf) -> float:
 
 
 def fraction(name: str, value: object) -> float:
-    number = real_number(name, value)
+    number = value if type(value) is float else real_number(name, value)
     if not 0 <= number <= 1:
         raise ValueError(f"{name} is {number}, expected a number in [0, 1]")
     return number

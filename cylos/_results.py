@@ -1,6 +1,6 @@
 """The arrays that a call returns: their layout before the call, and their allocation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from cylos._arrays import Array
@@ -27,10 +27,6 @@ class Result(NamedTuple):
     batch: Shape
     dense_shape: Shape
     transposition: Shape | None  # from the dense array's axes to the result's
-
-    def allocate(self, empty: Callable[[Shape, Dtype], Array]) -> Array:
-        array = empty(self.dense_shape, self.view.dtype)
-        return array if self.transposition is None else array.transpose(self.transposition)
 
 
 def new_result(

@@ -74,7 +74,7 @@ def cupy(request, monkeypatch):
 @pytest.fixture
 def backend(request, monkeypatch):
     """cylos, on one SIMD level or on the GPU."""
-    _execute._steps_for.cache_clear()
+    _execute._programs.clear()
     _backend._backend_of.cache_clear()
     if request.param in _cpu.SIMD_LEVELS:
         monkeypatch.setattr(_cpu, "_kernels", import_module(f"cylos._kernels_{request.param}"))
@@ -83,7 +83,7 @@ def backend(request, monkeypatch):
         if request.param == "low_limits":
             monkeypatch.setattr(_backend, "LIMITS", LOW_LIMITS)
         yield OnDevice(request.getfixturevalue("cupy"))
-    _execute._steps_for.cache_clear()
+    _execute._programs.clear()
     _backend._backend_of.cache_clear()
 
 

@@ -73,6 +73,14 @@ FITS = [
         {"float": 7},
     ),
     Fit(
+        "log1p_remainder_from_minus_half",
+        "(log1p(x) - x) / x^2 for x in [-1/2, 0]",
+        log1p_remainder,
+        log1p_sensitivity,
+        (-0.5, 0),
+        {"float": 7},
+    ),
+    Fit(
         "atanh_remainder_near_zero",
         "(2 atanh(s) - 2 s) / s^3 at x = s^2, for |s| <= 3 - 2 sqrt(2)",
         atanh_remainder,
@@ -124,26 +132,30 @@ def remez(fit: Fit, degree: int) -> tuple[list[mpf], mpf]:
     return coefficients, max(map(abs, errors))
 
 
-def horner(fit: Fit, c_type: str, indent: str) -> list[str]:
+def evaluation(fit: Fit, c_type: str, indent: str) -> list[str]:
+    """Horner's rule in x^2, on pairs of terms, which takes half as many dependent steps."""
     coefficients, error = remez(fit, fit.degrees[c_type])
     dtype = np.float32 if c_type == "float" else np.float64
-    first, *rest = (f"<{c_type}>{dtype(c)!s}" for c in coefficients)
+    terms = [f"<{c_type}>{dtype(c)!s}" for c in coefficients]
+    odd = len(terms) % 2
+    pairs = [f"{a} * x + {b}" for a, b in zip(terms[odd::2], terms[odd + 1 :: 2], strict=True)]
+    first, *rest = terms[:odd] + pairs
     lines = [f"# Adds up to {float(error / float(np.finfo(dtype).eps)):.2f} eps.", f"p = {first}"]
-    return [indent + line for line in lines + [f"p = p * x + {c}" for c in rest]]
+    return [indent + line for line in lines + [f"p = p * square + ({pair})" for pair in rest]]
 
 
 def as_cython(fit: Fit) -> str:
     if len(fit.degrees) == 1:
         [c_type] = fit.degrees
-        body = horner(fit, c_type, " " * 4)
+        body = evaluation(fit, c_type, " " * 4)
     else:
         c_type = "real"
-        body = ["    if real is float:", *horner(fit, "float", " " * 8)]
-        body += ["    else:", *horner(fit, "double", " " * 8)]
+        body = ["    if real is float:", *evaluation(fit, "float", " " * 8)]
+        body += ["    else:", *evaluation(fit, "double", " " * 8)]
     head = [
         f"cdef inline {c_type} {fit.name}({c_type} x) noexcept nogil:",
         f'    """{fit.summary}."""',
-        f"    cdef {c_type} p",
+        f"    cdef {c_type} p, square = x * x",
     ]
     return "\n".join([*head, *body, "    return p"])
 

@@ -1,6 +1,6 @@
 """Running plans on CuPy arrays. CuPy is imported on first use, and is optional."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -51,7 +51,11 @@ class Backend:
     def empty(self, shape: Shape, dtype: Dtype) -> Array:
         return self._cupy.empty(shape, dtype)
 
-    def readable(self, array: Array) -> Array:
+    def make_readable(self, arrays: dict[str, Array]) -> Hashable:
+        arrays |= {name: self._readable(array) for name, array in arrays.items()}
+        return tuple((array.dtype, array.shape, array.strides) for array in arrays.values())
+
+    def _readable(self, array: Array) -> Array:
         if isinstance(array, np.ndarray):  # a scalar, which travels in the kernel's argument
             return array.astype(array.dtype.newbyteorder("="))
         if array.size and any(n % array.itemsize for n in (array.data.ptr, *array.strides)):

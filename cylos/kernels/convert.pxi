@@ -17,6 +17,9 @@ cdef extern from *:
     ctypedef struct boolean "uint8_t":
         pass
 
+cdef enum:
+    SHORT_RUN = 16  # a vector loop over so few would be all set-up and tail
+
 ctypedef long double long_double
 
 ctypedef fused stored:
@@ -100,10 +103,33 @@ cdef inline void encode_all(const number* buffer, index count, stored* destinati
         encode(buffer[i], destination + i)
 
 
+cdef inline void overshoot_runs(
+    const stored* data, Patch* patch, index step, number* buffer
+) noexcept nogil:
+    """Read short runs a whole vector each, and leave in `patch` those that end the patch.
+
+    What is read beyond a run lies before the last run's end, and later runs overwrite it.
+    """
+    cdef number[SHORT_RUN] run
+    cdef index r, i, count = max(0, patch.runs - ceil_div(SHORT_RUN, patch.length))
+    for r in range(count):
+        for i in range(SHORT_RUN):
+            decode(<const stored*>(<const char*>data + r * patch.run_stride) + i * step, &run[i])
+        memcpy(buffer + r * patch.length, run, sizeof(run))
+    patch.runs -= count
+
+
 cdef inline void read_runs(const stored* data, const Patch* source, number* buffer) noexcept nogil:
     cdef Patch patch = source[0]
     cdef index _run, i
     cdef number repeated
+    if patch.length <= SHORT_RUN and patch.pitch == patch.length:
+        if patch.stride == 0:
+            overshoot_runs(data, &patch, 0, buffer)
+        elif patch.stride == sizeof(stored) and patch.run_stride >= patch.length * patch.stride:
+            overshoot_runs(data, &patch, 1, buffer)
+        data = <const stored*>(<const char*>data + (source.runs - patch.runs) * patch.run_stride)
+        buffer += (source.runs - patch.runs) * patch.pitch
     for _run in range(patch.runs):
         if patch.stride == sizeof(stored) and patch.length == LANES:  # unrolls completely
             decode_all(data, LANES, buffer)

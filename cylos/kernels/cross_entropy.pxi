@@ -11,55 +11,51 @@
 # A class id's own coefficient is kept apart from the soft ones, which a plain id lacks.
 
 
-cdef inline real label_coefficient(const Job* job, const real* table) noexcept nogil:
-    return times(<real>(1 - objective_of(job).smoothing), table[LABEL_WEIGHT])
-
-
 cdef void measure_soft_targets(
-    const Job* job, Task* task, const Tile* tile, const real* logits, real* table, Lookahead ahead
+    const Tile* tile, const real* logits, const real* coefficients, real* table, Lookahead ahead
 ) noexcept nogil:
     """Find each row's mass and spread."""
     cdef real[LANES] origin, mass, mass_total, mass_carry, spread, spread_total, spread_carry
-    cdef real* coefficients = scratch_coefficients(task, table)
-    cdef index first = 0, line, i, at
-    cdef Tile part
-    origins_to_lanes(tile, table + PEAK, &origin[0])
-    for i in range(LANES):
-        mass[i] = mass_total[i] = mass_carry[i] = 0
-        spread[i] = spread_total[i] = spread_carry[i] = 0
-    while first < tile.lines:
-        part = part_of(tile, first)
-        load_coefficients(job, task, &part, table, True, coefficients)
-        for line in range(part.lines):
+    cdef index run, line, i
+    for run in range(runs_in(tile)):
+        origins_to_lanes(tile, table + PEAK + run, &origin[0])
+        for i in range(LANES):
+            mass[i] = mass_total[i] = mass_carry[i] = 0
+            spread[i] = spread_total[i] = spread_carry[i] = 0
+        for line in range(tile.lines):
             request_line(&ahead, sizeof(real))
             for i in range(LANES):
-                at = line * LANES + i
-                mass[i] += coefficients[at]
-                spread[i] += times(coefficients[at], origin[i] - logits[at])
-            if (first + line) % RUN_LINES == RUN_LINES - 1:
+                mass[i] += coefficients[i]
+                spread[i] += times(coefficients[i], origin[i] - logits[i])
+            if line % PLAIN_LINES == PLAIN_LINES - 1:
                 add_line(&mass_total[0], &mass_carry[0], &mass[0])
                 add_line(&spread_total[0], &spread_carry[0], &spread[0])
-        first, logits = first + part.lines, logits + part.lines * LANES
-    for i in range(LANES):
-        mass[i] += settle(mass_total[i], mass_carry[i])
-        spread[i] += settle(spread_total[i], spread_carry[i])
-    sums_to_rows(tile, &mass[0], table + MASS)
-    sums_to_rows(tile, &spread[0], table + SPREAD)
+            logits, coefficients = logits + LANES, coefficients + LANES
+        for i in range(LANES):
+            mass[i] += settle(mass_total[i], mass_carry[i])
+            spread[i] += settle(spread_total[i], spread_carry[i])
+        sums_to_rows(tile, &mass[0], table + MASS + run)
+        sums_to_rows(tile, &spread[0], table + SPREAD + run)
 
 
 cdef void measure_labels(
-    const Job* job, const Tile* tile, const real* logits, const int64_t* labels, real* table
+    const Job* job, const Tile* tile, real* logits, const int64_t* labels, real* table, bint hides
 ) noexcept nogil:
     """Add each row's label to its mass and spread."""
     cdef real[LANES] picked
-    cdef real mass
+    cdef real mass, gap, kept = <real>(1 - objective_of(job).smoothing)
     cdef index r
-    pick_labels(tile, labels, logits, &picked[0])
+    if hides:
+        pick_labels(tile, labels, logits, &picked[0], True)
+    else:
+        pick_labels(tile, labels, logits, &picked[0], False)
     for r in range(tile.rows):
-        mass = label_coefficient(job, table + r)
+        mass = times(kept, table[LABEL_WEIGHT + r])
         mass = mass if has_class(tile, labels[r]) else <real>0
+        gap = origin_for(table[PEAK + r]) - picked[r]
         table[MASS + r] += mass
-        table[SPREAD + r] += times(mass, origin_for(table[PEAK + r]) - picked[r])
+        table[SPREAD + r] += times(mass, gap)
+        table[HIDDEN + r] = exp_of_gap(-gap)
 
 
 cdef void find_losses(const Job* job, real* table) noexcept nogil:
@@ -84,6 +80,13 @@ cdef void find_factors(const Tile* tile, bint with_mass, real* table) noexcept n
         table[ROW_FACTOR + r] = times(scale, (mass if with_mass else <real>1) / total)
 
 
+cdef inline void find_shortfalls(const Tile* tile, const real* table, real* into) noexcept nogil:
+    """The total less the hidden label's exponential: its gradient's numerator, negated."""
+    cdef index r
+    for r in range(tile.rows):
+        into[r] = (<real>1 - table[HIDDEN + r]) + table[EXCESS + r]
+
+
 cdef void find_pulls(const Job* job, const Tile* tile, real* table) noexcept nogil:
     cdef real twice_z_loss = <real>(2 * objective_of(job).z_loss)
     cdef index r
@@ -94,71 +97,74 @@ cdef void find_pulls(const Job* job, const Tile* tile, real* table) noexcept nog
 
 
 cdef void find_curvatures(
-    const Job* job, const Tile* part, const real* exps, const real* table, Unaliased into
+    const Job* job, const Tile* tile, const real* exps, const real* table, Unaliased into
 ) noexcept nogil:
     """The Hessian's diagonal, times the total."""
     cdef real twice_z_loss = <real>(2 * objective_of(job).z_loss), e, others
     cdef real[LANES] pull, excess, inverse
-    cdef index line, i
-    to_lanes(part, table + PULL, &pull[0])
-    to_lanes(part, table + EXCESS, &excess[0])
-    for i in range(LANES):
-        inverse[i] = <real>1 / (<real>1 + excess[i])
-    for line in range(part.lines):
+    cdef index run, _line, i, at = 0
+    for run in range(runs_in(tile)):
+        to_lanes(tile, table + PULL + run, &pull[0])
+        to_lanes(tile, table + EXCESS + run, &excess[0])
         for i in range(LANES):
-            e = exps[line * LANES + i]
-            others = (<real>1 - e) + excess[i]
-            (<real*>into)[line * LANES + i] = e * inverse[i] * (pull[i] * others + twice_z_loss * e)
+            inverse[i] = <real>1 / (<real>1 + excess[i])
+        for _line in range(tile.lines):
+            for i in range(LANES):
+                e = exps[at + i]
+                others = (<real>1 - e) + excess[i]
+                (<real*>into)[at + i] = e * inverse[i] * (pull[i] * others + twice_z_loss * e)
+            at += LANES
 
 
 cdef void subtract_coefficients(
-    const Job* job,
-    const Tile* part,
-    const int64_t* labels,
-    const real* soft,
-    const real* table,
-    Unaliased exps,
+    const Tile* tile, const real* coefficients, const real* table, Unaliased exps
 ) noexcept nogil:
-    """Turn the exponentials into the gradient, times the total."""
-    cdef real[LANES] pull, excess, own, lines
+    """Turn the exponentials into the gradient, times the total, but for a class id's own term."""
+    cdef real[LANES] pull, excess
     cdef real c
-    cdef index at, i
-    cdef int line
-    to_lanes(part, table + PULL, &pull[0])
-    to_lanes(part, table + EXCESS, &excess[0])
-    to_lanes(part, table + LABEL_WEIGHT, &own[0])
-    find_lines(part, labels, &lines[0])
-    for i in range(LANES):
-        own[i] = times(<real>(1 - objective_of(job).smoothing), own[i])
-    for line in range(<int>part.lines):
-        for i in range(LANES):
-            at = <index>line * LANES + i
-            c = own[i]
-            c = soft[at] + (c if lines[i] == line else <real>0)
-            (<real*>exps)[at] = (pull[i] * (<real*>exps)[at] - c) - c * excess[i]
+    cdef index run, _line, i, at = 0
+    for run in range(runs_in(tile)):
+        to_lanes(tile, table + PULL + run, &pull[0])
+        to_lanes(tile, table + EXCESS + run, &excess[0])
+        for _line in range(tile.lines):
+            for i in range(LANES):
+                c = coefficients[at + i]
+                (<real*>exps)[at + i] = (pull[i] * (<real*>exps)[at + i] - c) - c * excess[i]
+            at += LANES
+
+
+cdef void subtract_labels(
+    const Job* job, const Tile* tile, const int64_t* labels, const real* table, real* grads
+) noexcept nogil:
+    """Without smoothing, which would swamp it, a second step keeps a tiny excess."""
+    cdef real kept = <real>(1 - objective_of(job).smoothing)
+    cdef real[LANES] own
+    cdef index r
+    fill(&own[0], LANES, <real>0)
+    for r in range(tile.rows):
+        own[r] = times(kept, table[LABEL_WEIGHT + r])
+    if objective_of(job).smoothing == 0:
+        subtract_at_labels(tile, labels, grads, &own[0])
+    for r in range(tile.rows):
+        own[r] *= table[EXCESS + r] + <real>(objective_of(job).smoothing != 0)
+    subtract_at_labels(tile, labels, grads, &own[0])
 
 
 cdef void write_derivatives(
-    const Job* job, Task* task, const Tile* tile, const int64_t* labels, real* table, bint measured
+    const Job* job, Task* task, const Tile* tile, const int64_t* labels, real* table
 ) noexcept nogil:
-    """The general case. `measured` tells whether scratch still has the last coefficients."""
-    cdef real* exps = scratch_tile(job, task, LOGITS, table)
-    cdef real* soft = scratch_coefficients(task, table)
-    cdef real[BLOCK] hessians
-    cdef index first = 0
-    cdef Tile part
+    """The general case."""
+    cdef real* values = scratch_tile(job, task, LOGITS, table)
     find_pulls(job, tile, table)
     find_factors(tile, False, table)
-    while first < tile.lines:
-        part = part_of(tile, first)
-        if not (measured and has_soft_targets(job) and part.lines == tile.lines):
-            load_coefficients(job, task, &part, table, False, soft)
-        if job.wants & WANTS_HESSIAN:
-            find_curvatures(job, &part, exps, table, &hessians[0])
-        subtract_coefficients(job, &part, labels, soft, table, exps)
-        if objective_of(job).softcap != 0:
-            chain_through_cap(job, task, first * LANES, part.lines * LANES, exps, &hessians[0])
-        store_scaled(operand_in(job, GRAD), &part, exps, table + ROW_FACTOR)
-        if job.wants & WANTS_HESSIAN:
-            store_scaled(operand_in(job, HESSIAN), &part, &hessians[0], table + ROW_FACTOR)
-        first, exps = first + part.lines, exps + part.lines * LANES
+    if job.wants & WANTS_HESSIAN:
+        find_curvatures(job, tile, values, table, scratch_tile(job, task, CURVATURES, table))
+    subtract_coefficients(tile, scratch_tile(job, task, COEFFICIENTS, table), table, values)
+    if has_ids(job):
+        subtract_labels(job, tile, labels, table, values)
+    if objective_of(job).softcap != 0:
+        chain_through_cap(job, task, size_of(tile), values)
+    store_scaled(operand_in(job, GRAD), tile, values, table + ROW_FACTOR)
+    if job.wants & WANTS_HESSIAN:
+        values = scratch_tile(job, task, CURVATURES, table)
+        store_scaled(operand_in(job, HESSIAN), tile, values, table + ROW_FACTOR)

@@ -1,54 +1,31 @@
 # The driver of the elementwise losses: blocks, weights and range checks.
 
 cdef enum:
-    # The odd line keeps the buffers off each other's cache sets.
-    BUFFER = BLOCK + LANES
     LONG_RUN = 4 * LANES
     LEAD = 4 * LANES
-
-
-cdef inline number* buffer_for(number* scratch, Slot slot) noexcept nogil:
-    return scratch + <int>slot * BUFFER
 
 
 cdef index next_block_size(const Job* job, index start, index stop) noexcept nogil:
     """Cut blocks where that lets them be used in place: at the input's gaps, and before a tail."""
     cdef const Operand* input = operand_in(job, INPUT)
-    cdef index count = min(<index>BLOCK, stop - start)
+    cdef bint is_weighted = has(job, WEIGHT) or has(job, SAMPLE_WEIGHT)
+    cdef index count = min(<index>(BLOCK if is_weighted else LONG_BLOCK), stop - start)
     if input.data != NULL and input.walk.shape[0] >= LONG_RUN:
         count = locate(input, start, count).length
     return count - count % LANES if count >= LONG_RUN else count
 
 
-cdef const real* fetch_weights(
-    const Job* job, index start, index count, real* scratch
-) noexcept nogil:
-    """The product of the element weights and the sample weights."""
-    cdef Slot first = WEIGHT if has(job, WEIGHT) else SAMPLE_WEIGHT
-    cdef real* product = buffer_for(scratch, WEIGHT)
-    cdef const real* weights = fetch(operand_in(job, first), start, count, product)
-    if first == SAMPLE_WEIGHT or not has(job, SAMPLE_WEIGHT):
-        return weights
-    cdef const real* sample_weights = fetch(
-        operand_in(job, SAMPLE_WEIGHT), start, count, buffer_for(scratch, SAMPLE_WEIGHT)
-    )
-    cdef real weight, sample_weight, both
-    cdef index i
-    for i in range(whole_lines(count)):
-        weight, sample_weight = weights[i], sample_weights[i]
-        both = times(weight, sample_weight)
-        product[i] = <real>0 if sample_weight == 0 else both
-    return product
-
-
 cdef const real* fetch_screened(
-    const Job* job, Task* task, Slot slot, index start, index count, real* scratch
+    const Job* job, Task* task, Slot slot, index start, index count, real* scratch, bint is_read
 ) noexcept nogil:
+    """`is_read` tells that the values are in the slot's buffer already."""
     cdef const Operand* operand = operand_in(job, slot)
     cdef real* buffer = buffer_for(scratch, slot)
     if operand.data == NULL:
         return buffer  # the formula does not read it
-    cdef const real* values = fetch(operand, start, count, buffer)
+    cdef const real* values = buffer
+    if not is_read:
+        values = fetch(operand, start, count, buffer)
     if not (operand.walk.bounded and any_outside(operand.walk, values, whole_lines(count))):
         return values
     cdef const real* weights = fetch_weights(job, start, count, scratch)
@@ -79,47 +56,13 @@ cdef inline Lookahead lookahead_from(
     return lookahead_at(place + (count if operand.walk.bounded else LEAD), LANES * sizeof(real))
 
 
-cdef void weigh(const real* weights, const real* values, index count, real* into) noexcept nogil:
-    cdef index i
-    for i in range(whole_lines(count)):
-        into[i] = times(weights[i], values[i])
-
-
-cdef void weigh_derivatives(
-    const Job* job, Slot slot, index start, index count, const real* factors, real* scratch
-) noexcept nogil:
-    cdef real* buffer = buffer_for(scratch, slot)
-    cdef real* place = place_for(operand_in(job, slot), start, count, buffer)
-    weigh(factors, buffer, count, place)
-    if place == buffer:
-        scatter(operand_in(job, slot), start, count, buffer)
-
-
-cdef void weigh_results(
-    const Job* job, Task* task, index start, index count, real* scratch
-) noexcept nogil:
-    """Apply weights and scales to the results in scratch, and send them on."""
-    cdef const real* weights = fetch_weights(job, start, count, scratch)
-    cdef real* losses = buffer_for(scratch, VALUE)
-    cdef real* factors = buffer_for(scratch, GRAD_OUTPUT)
-    if job.wants & WANTS_VALUE:
-        weigh(weights, losses, count, losses)
-        deliver(job, task, start, count, losses)
-    if job.wants & WANTS_GRAD:
-        gather_grad_scales(job, start, count, factors)
-        weigh(weights, factors, count, factors)
-        weigh_derivatives(job, GRAD, start, count, factors, scratch)
-    if job.wants & WANTS_HESSIAN:
-        weigh_derivatives(job, HESSIAN, start, count, factors, scratch)
-
-
 cdef void run_block(
-    const Job* job, Task* task, index start, index count, const real* options, real* scratch
+    const Job* job, Task* task, index start, index count, real* scratch, bint has_target
 ) noexcept nogil:
     cdef Block block
-    block.input = fetch_screened(job, task, INPUT, start, count, scratch)
-    block.target = fetch_screened(job, task, TARGET, start, count, scratch)
-    block.extra = fetch_screened(job, task, EXTRA, start, count, scratch)
+    block.input = fetch_screened(job, task, INPUT, start, count, scratch, False)
+    block.target = fetch_screened(job, task, TARGET, start, count, scratch, has_target)
+    block.extra = fetch_screened(job, task, EXTRA, start, count, scratch, False)
     if not job.wants:
         return
     block.formula, block.wants, block.lines = job.formula, job.wants, ceil_div(count, LANES)
@@ -145,26 +88,26 @@ cdef void run_block(
     block.ahead[1] = lookahead_from(job, TARGET, start, count, <const real*>block.target, scratch)
     block.ahead[2] = lookahead_from(job, GRAD, start, count, <const real*>block.grads, scratch)
 
-    apply_formula(&block, options)
+    cdef real[MAX_OPTIONS] options
+    cdef int i
+    for i in range(MAX_OPTIONS):
+        options[i] = <real>job.options[i]
+    apply_formula(&block, &options[0])
     if weighted:
-        weigh_results(job, task, start, count, scratch)
-        return
-    if job.wants & WANTS_GRAD and block.grads == grads:
+        weigh_results(job, start, count, scratch)
+    if job.wants & WANTS_GRAD and block.grads == grads and not weighted:
         scatter(operand_in(job, GRAD), start, count, grads)
-    if job.wants & WANTS_HESSIAN and block.hessians == hessians:
+    if job.wants & WANTS_HESSIAN and block.hessians == hessians and not weighted:
         scatter(operand_in(job, HESSIAN), start, count, hessians)
     if job.wants & WANTS_VALUE and block.losses == losses:
         deliver(job, task, start, count, losses)
 
 
 cdef void run_blocks(const Job* job, Task* task, real* scratch) noexcept nogil:
-    cdef real[MAX_OPTIONS] options
-    cdef index start = task.start, count, i
-    for i in range(MAX_OPTIONS):
-        options[i] = <real>job.options[i]
+    cdef index start = task.start, count
     while start < task.stop:
         count = next_block_size(job, start, task.stop)
-        run_block(job, task, start, count, options, scratch)
+        run_block(job, task, start, count, scratch, False)
         start += count
 
 
@@ -177,4 +120,6 @@ cdef void elementwise_task(const Job* job, Task* task) noexcept nogil:
 
 cdef int run_elementwise(Job* job) except -1 nogil:
     cdef Schedule schedule = schedule_items(job, elementwise_task, TASK_ELEMENTS)
+    if has_crossed_target(job):
+        return run_crossed(job)
     return run_schedule(job, schedule, <int>SLOTS * BUFFER * real_size(job))

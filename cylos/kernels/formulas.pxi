@@ -65,6 +65,7 @@ cdef inline int offer_formulas(Search search, const real* options) noexcept nogi
     offer(&search, "half_poisson_deviance", half_poisson_deviance[real], options)
     offer(&search, "half_gamma_deviance", half_gamma_deviance[real], options)
     offer(&search, "half_tweedie_deviance", half_tweedie_deviance[real], options)
+    offer(&search, "tweedie_at_three_halves", tweedie_at_three_halves[real], options)
     return search.position
 
 

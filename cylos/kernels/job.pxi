@@ -17,6 +17,8 @@ cdef enum:
     # so that independent polynomials hide each other's latency.
     LANES = 64
     BLOCK = 1024  # elements handled at a time, few enough to stay in the L1 cache
+    BLOCK_LINES = BLOCK // LANES
+    LONG_BLOCK = 2048  # the same, for work that needs few buffers
     TASK_ELEMENTS = 16384  # the least work that is worth handing to a thread
     CACHE_LINE = 64
     MAX_AXES = 32

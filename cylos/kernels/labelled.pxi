@@ -16,9 +16,8 @@ cdef inline void run_labelled_rows(
     while start < task.stop:
         count = min(<index>LANES, task.stop - start)
         read_row_weights(job, start, count, table)
-        read_labels(job, task, start, count, table, labels)
+        read_labels(job, task, start, count, table, labels, True)
         read_label_weights(job, start, count, labels, table)
-        spoil_bad_rows(count, labels, table)
         for r in range(count):
             table[ROW_WEIGHT + r] = times(table[ROW_WEIGHT + r], table[LABEL_WEIGHT + r])
             table[ROW_FACTOR + r] = times(table[ROW_WEIGHT + r], table[ROW_SCALE + r])
@@ -34,15 +33,16 @@ cdef inline void run_labelled_rows(
         start += count
 
 
-cdef inline Lookahead lookahead_past(const Job* job, const Tile* tile) noexcept nogil:
-    """The input's next rows."""
+cdef inline Lookahead lookahead_past(const Job* job, Slot slot, const Tile* tile) noexcept nogil:
+    """An operand's next rows."""
     cdef Tile following = tile_after(job, <const Tiling*>job.shared, tile)
-    return lookahead_at_tile(operand_in(job, INPUT), &following)
+    return lookahead_at_tile(operand_in(job, slot), &following)
 
 
 cdef int run_labelled(Job* job, Work work) except -1 nogil:
     # Nothing is read twice, so rows need no splitting to stay in cache.
-    cdef Tiling tiling = Tiling(choose_tiling(job).across, 1, job.classes)
+    cdef bint across = choose_tiling(job).across
+    cdef Tiling tiling = Tiling(across, LANES if across else 1, 1, job.classes)
     cdef Schedule schedule = schedule_items(job, work, rows_per_task(&tiling))
     job.shared = &tiling
     return run_schedule(job, schedule, TABLE_SIZE * real_size(job))

@@ -5,9 +5,6 @@
 
 from libc.math cimport INFINITY, NAN
 
-cdef extern from "platform.h" nogil:
-    void gather_line(const void* table, const int* indices, void* line, size_t itemsize)
-
 cdef enum:
     FEW_LABELS = 64  # up to here, comparing every pair beats sorting
     RUN_LABELS = 8  # hinges added plainly, before their sum joins the class's total

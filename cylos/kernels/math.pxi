@@ -2,7 +2,10 @@
 #
 # A bare literal is a double and would widen float arithmetic, hence the casts to real.
 
-from libc.math cimport INFINITY, M_LN2, M_LOG2E, M_SQRT1_2, NAN, fabs, fabsf
+from libc.math cimport INFINITY, M_LN2, M_LOG2E, M_SQRT1_2, NAN, fabs, fabsf, sqrt, sqrtf
+
+cdef extern from "platform.h":
+    const bint FUSES_MULTIPLY_ADD
 
 
 cdef inline real magnitude(real x) noexcept nogil:
@@ -10,6 +13,13 @@ cdef inline real magnitude(real x) noexcept nogil:
         return fabsf(x)
     else:
         return fabs(x)
+
+
+cdef inline real square_root(real x) noexcept nogil:
+    if real is float:
+        return sqrtf(x)
+    else:
+        return sqrt(x)
 
 
 cdef inline real at_least(real x, real floor) noexcept nogil:
@@ -27,7 +37,7 @@ cdef inline real nan_if_nan(real x, real result) noexcept nogil:
     return result if x == x else x
 
 
-cdef inline real split_exp(real x, real* power) noexcept nogil:
+cdef inline real split_exp(real x, real* power, bint of_gap) noexcept nogil:
     """The m, between -0.3 and 0.42, for which exp(x) = (1 + m) 2^n. Also stores 2^n."""
     # Adding `shift` rounds x / log(2) to a whole n, and leaves n plus the exponent
     # bias in the low bits. The high part of log(2) is short, so n times it is exact.
@@ -39,6 +49,8 @@ cdef inline real split_exp(real x, real* power) noexcept nogil:
     cdef real shifted = x * <real>M_LOG2E + shift
     cdef real n = shifted - shift
     cdef real r = (x - n * ln2_high) - n * ln2_low
+    if of_gap and FUSES_MULTIPLY_ADD:
+        r = x - n * <real>M_LN2
     if real is float:
         power[0] = float_from(float_bits(shifted) << 23)
     else:
@@ -57,7 +69,15 @@ cdef inline bint exp_underflows(real x) noexcept nogil:
 cdef inline real exp_nonpositive(real x) noexcept nogil:
     """exp(x) for x <= 0."""
     cdef real power
-    cdef real m = split_exp(x, &power)
+    cdef real m = split_exp(x, &power, False)
+    cdef real result = m * power + power
+    return <real>0 if exp_underflows(x) else result
+
+
+cdef inline real exp_of_gap(real x) noexcept nogil:
+    """exp(x) for a rounded difference x <= 0. It may err by 0.2 |x| eps, as x does by 0.5 eps."""
+    cdef real power
+    cdef real m = split_exp(x, &power, True)
     cdef real result = m * power + power
     return <real>0 if exp_underflows(x) else result
 
@@ -65,14 +85,14 @@ cdef inline real exp_nonpositive(real x) noexcept nogil:
 cdef inline real expm1_nonpositive(real x) noexcept nogil:
     """exp(x) - 1 for x <= 0. Beside exp_nonpositive(x), it costs three operations."""
     cdef real power
-    cdef real m = split_exp(x, &power)
+    cdef real m = split_exp(x, &power, False)
     cdef real result = m * power + (power - <real>1)
     return <real>-1 if exp_underflows(x) else result
 
 
 cdef inline real exp_any(real x) noexcept nogil:
     cdef real power, result, largest
-    cdef real mantissa = split_exp(x, &power) + <real>1
+    cdef real mantissa = split_exp(x, &power, False) + <real>1
     # The exponents are added, since 2^n by itself overflows a little before exp(x) does.
     if real is float:
         result = float_from(float_bits(mantissa) + (float_bits(power) - float_bits(1)))
@@ -119,6 +139,14 @@ cdef inline real log1p_to_one(real x) noexcept nogil:
     else:
         s = x / (2 + x)
         return log1p_by_atanh(x, s, atanh_remainder_to_third(s * s))
+
+
+cdef inline real log1p_from_minus_half(real x) noexcept nogil:
+    """log(1 + x) for x in [-1/2, 0]."""
+    if real is float:
+        return x + x * x * log1p_remainder_from_minus_half(x)
+    else:
+        return log1p_to_one(x)  # whose atanh is odd
 
 
 cdef inline real nearest_log2(real x, real* inverse_power) noexcept nogil:

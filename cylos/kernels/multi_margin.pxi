@@ -13,8 +13,9 @@ cdef inline void take_hinges(
     cdef real hinge, slope
     cdef index at, i
     cdef int line
-    cdef real used = <real>(LANES if part.across else min(part.classes, <index>LANES))
+    cdef int used
     for line in range(<int>part.lines):
+        used = LANES if part.across else <int>part.classes - line * LANES
         for i in range(LANES):
             at = <index>line * LANES + i
             hinge = at_least((scores[at] - lanes[i]) + margin, <real>0)
@@ -32,7 +33,7 @@ cdef void sum_hinges(
     cdef real[BLOCK] scores
     cdef real[LANES] slopes
     cdef real[2 * LANES] lanes, recent, total, carry
-    cdef Lookahead ahead = lookahead_past(job, tile)
+    cdef Lookahead ahead = lookahead_past(job, INPUT, tile)
     cdef index first = 0, _line, i
     cdef Tile part
     read_at_labels(operand_in(job, INPUT), tile.row, tile.rows, labels, table + PEAK)

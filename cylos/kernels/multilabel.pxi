@@ -89,12 +89,13 @@ cdef void margin_task(const Job* job, Task* task) noexcept nogil:
 cdef void listed_classes_task(const Job* job, Task* task) noexcept nogil:
     cdef float* flags = <float*>task.scratch
     cdef int64_t* buffer = <int64_t*>(flags + whole_lines(job.classes))
+    cdef float one = 1
     cdef Tile tile
     cdef index row
     for row in range(task.start, task.stop):
         tile = whole_row(job, row)
         flag_listed(read_list(job, task, row, buffer), job.classes, flags)
-        store_tile(operand_in(job, GRAD), &tile, flags)
+        store_scaled(operand_in(job, GRAD), &tile, flags, &one)
 
 
 cdef int run_lists(Job* job, Work work) except -1 nogil:

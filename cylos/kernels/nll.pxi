@@ -10,6 +10,13 @@ cdef void negate_labels(
     cdef real nan = NAN
     cdef Patch whole_row
     cdef index r
+    cdef int64_t faults = 0
+    cdef Lookahead scores, grads
+    if tile.across:  # then nearly every cache line holds some row's label
+        scores, grads = lookahead_past(job, INPUT, tile), lookahead_past(job, GRAD, tile)
+        for r in range(min(tile.lines, <index>BLOCK_LINES)):
+            request_line(&scores, sizeof(real))
+            request_line(&grads, sizeof(real))
     if job.wants & WANTS_VALUE:
         read_at_labels(operand_in(job, INPUT), tile.row, tile.rows, labels, table + ROW_LOSS)
     for r in range(tile.rows):
@@ -19,6 +26,8 @@ cdef void negate_labels(
     clear_tile(grad, tile)
     write_at_labels(grad, tile.row, tile.rows, labels, table + ROW_FACTOR)
     for r in range(tile.rows):
+        faults |= labels[r] == BAD_LABEL
+    for r in range(tile.rows if faults else 0):
         if labels[r] == BAD_LABEL:
             whole_row = Patch(NULL, 1, 0, job.classes, grad.walk.class_stride, 0)
             whole_row.data = locate(grad, tile.row + r, 1).data

@@ -9,11 +9,11 @@ ctypedef struct Objective:
     double smoothing, z_loss
     double softcap  # 0 for none
     Tiling tiling
-    void* segment_statistics  # STATISTICS reals for each segment of each row
+    void* segment_statistics  # STATISTICS reals for each segment of each row, and the whole
 
-# Scratch holds a table, a block of coefficients, and then these tiles, as far as they are needed.
+# Scratch holds a table, and then these tiles, up to the last that is needed.
 cdef enum ScratchTile:
-    LOGITS, CAP_SLOPES, CAP_BENDS
+    LOGITS, COEFFICIENTS, CAP_SLOPES, CURVATURES, CAP_BENDS
 
 
 cdef inline const Objective* objective_of(const Job* job) noexcept nogil:
@@ -28,16 +28,28 @@ cdef inline bint has_soft_targets(const Job* job) noexcept nogil:
     return objective_of(job).goal == ENTROPY_OF_PROBABILITIES or objective_of(job).smoothing != 0
 
 
+cdef inline bint is_plain(const Job* job) noexcept nogil:
+    """Whether all that is written is exponentials times a factor, but for a label's place."""
+    cdef const Objective* objective = objective_of(job)
+    if objective.goal != ENTROPY_OF_IDS or job.wants & WANTS_HESSIAN:
+        return objective.goal == SOFTMAX
+    return objective.smoothing == objective.z_loss == objective.softcap == 0
+
+
 cdef inline real* scratch_tile(const Job* job, const Task* task, int which, real* _) noexcept nogil:
     cdef index size = tile_elements(&objective_of(job).tiling)
-    return <real*>task.scratch + TABLE_SIZE + BLOCK + which * size
+    return <real*>task.scratch + TABLE_SIZE + which * size
 
 
-cdef inline real* scratch_coefficients(const Task* task, real* _) noexcept nogil:
-    return <real*>task.scratch + TABLE_SIZE
+cdef inline bint has_coefficients(const Job* job) noexcept nogil:
+    return objective_of(job).goal >= ENTROPY_OF_IDS and not is_plain(job)
 
 
 cdef size_t class_scratch_size(const Job* job) noexcept nogil:
     cdef const Objective* objective = objective_of(job)
-    cdef index tiles = 1 if objective.softcap == 0 else 3 if job.wants & WANTS_HESSIAN else 2
-    return (TABLE_SIZE + BLOCK + tiles * tile_elements(&objective.tiling)) * real_size(job)
+    cdef int last = COEFFICIENTS if has_coefficients(job) else LOGITS
+    if job.wants & WANTS_HESSIAN:
+        last = CAP_BENDS if objective.softcap != 0 else CURVATURES
+    elif objective.softcap != 0:
+        last = CAP_SLOPES
+    return (TABLE_SIZE + (last + 1) * tile_elements(&objective.tiling)) * real_size(job)

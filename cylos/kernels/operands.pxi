@@ -47,16 +47,26 @@ cdef inline bint holds(const Operand* operand, const number* buffer) noexcept no
         return operand.walk.dtype == INT64
 
 
+cdef inline void repeat_up_to(index size, index filled, number* buffer) noexcept nogil:
+    while filled < size:
+        memcpy(buffer + filled, buffer, min(filled, size - filled) * sizeof(number))
+        filled *= 2
+
+
 cdef void gather(const Operand* operand, index start, index count, number* buffer) noexcept nogil:
-    cdef index done = 0
+    cdef index done = 0, size
     cdef Patch patch
     if operand.data == NULL:
         fill(buffer, count, <number>1)
         return
     while done < count:
         patch = locate(operand, start + done, count - done)
+        size = patch.runs * patch.length
+        if patch.run_stride == 0:
+            patch.runs = 1
         read_patch(operand.walk.dtype, &patch, buffer + done)
-        done += patch.runs * patch.length
+        repeat_up_to(size, patch.runs * patch.length, buffer + done)
+        done += size
 
 
 cdef void scatter(

@@ -7,16 +7,15 @@ cdef void read_rows(
     fill(table, TABLE_SIZE, <real>0)
     read_row_weights(job, start, count, table)
     if has_ids(job):
-        read_labels(job, task, start, count, table, labels)
+        read_labels(job, task, start, count, table, labels, True)
         read_label_weights(job, start, count, labels, table)
-        spoil_bad_rows(count, labels, table)
     else:
         fill(labels, LANES, <int64_t>NO_LABEL)
 
 
 cdef inline bint is_masked(const Tile* tile, const real* table) noexcept nogil:
     """Whether the tile need not be read at all."""
-    return not tile.across and table[ROW_WEIGHT] == 0
+    return tile.rows == 1 and table[ROW_WEIGHT] == 0
 
 
 cdef inline bint writes_from_exponentials(const Job* job) noexcept nogil:
@@ -24,10 +23,12 @@ cdef inline bint writes_from_exponentials(const Job* job) noexcept nogil:
 
 
 cdef inline real* read_tile(
-    const Job* job, Task* task, const Tile* tile, real* peaks
+    const Job* job, Task* task, const Tile* tile, const real* table, real* peaks
 ) noexcept nogil:
     cdef real* logits = scratch_tile(job, task, LOGITS, peaks)
-    load_logits(job, tile, logits, peaks)
+    if has_coefficients(job) and not tiles_share_coefficients(job):
+        load_coefficients(job, task, tile, table)
+    load_logits(operand_in(job, INPUT), tile, logits, peaks)
     if objective_of(job).softcap != 0:
         cap_logits(job, task, tile, peaks)
     return logits
@@ -45,36 +46,40 @@ cdef void measure_tile(
     """Fill in the statistics of the tile's rows, and leave in scratch what write_tile needs."""
     if is_masked(tile, table):
         return
-    cdef real* logits = read_tile(job, task, tile, table + PEAK)
+    cdef real* logits = read_tile(job, task, tile, table, table + PEAK)
+    cdef const real* coefficients
     shift_infinite_rows(tile, logits, table + PEAK)
     if has_soft_targets(job):
-        measure_soft_targets(job, task, tile, logits, table, ahead[2])
+        coefficients = scratch_tile(job, task, COEFFICIENTS, table)
+        measure_soft_targets(tile, logits, coefficients, table, ahead[2])
     if has_ids(job):
-        measure_labels(job, tile, logits, labels, table)
-    find_excesses(tile, logits, table, ahead, will_write and writes_from_exponentials(job))
+        measure_labels(job, tile, logits, labels, table, is_plain(job))
+    cdef bint stores = will_write and writes_from_exponentials(job)
+    exponentiate(tile, logits, table, ahead, not is_plain(job), stores, table + EXCESS)
 
 
 cdef void reread_tile(
-    const Job* job, Task* task, const Tile* tile, real* table, const Lookahead* ahead
+    const Job* job,
+    Task* task,
+    const Tile* tile,
+    const int64_t* labels,
+    real* table,
+    const Lookahead* ahead,
 ) noexcept nogil:
     """Put in scratch what write_tile needs, for rows whose statistics are known."""
+    cdef real[LANES] unused
     if is_masked(tile, table):
         return
-    cdef real* logits = read_tile(job, task, tile, table + ROW_LOSS)  # its own peaks go unused
+    cdef real* logits = read_tile(job, task, tile, table, &unused[0])
     shift_infinite_rows(tile, logits, table + PEAK)
+    if has_ids(job) and is_plain(job):
+        pick_labels(tile, labels, logits, &unused[0], True)
     if writes_from_exponentials(job):
-        exponentiate(tile, logits, table, ahead)
-
-
-cdef inline bint is_plain(const Job* job) noexcept nogil:
-    cdef const Objective* objective = objective_of(job)
-    if has_soft_targets(job) or job.wants & WANTS_HESSIAN:
-        return False
-    return objective.z_loss == 0 and objective.softcap == 0
+        exponentiate(tile, logits, table, ahead, False, True, &unused[0])
 
 
 cdef void write_tile(
-    const Job* job, Task* task, const Tile* tile, const int64_t* labels, real* table, bint measured
+    const Job* job, Task* task, const Tile* tile, const int64_t* labels, real* table
 ) noexcept nogil:
     cdef real* values = scratch_tile(job, task, LOGITS, table)
     if is_masked(tile, table):
@@ -86,11 +91,12 @@ cdef void write_tile(
         store_scaled(operand_in(job, GRAD), tile, values, table + ROW_WEIGHT)
     elif is_plain(job):
         if has_ids(job):
-            subtract_at_labels(tile, labels, values, <real>1, table + EXCESS)
+            find_shortfalls(tile, table, table + PULL)
+            subtract_at_labels(tile, labels, values, table + PULL)
         find_factors(tile, has_ids(job), table)
         store_scaled(operand_in(job, GRAD), tile, values, table + ROW_FACTOR)
     else:
-        write_derivatives(job, task, tile, labels, table, measured)
+        write_derivatives(job, task, tile, labels, table)
 
 
 cdef void find_values(const Job* job, real* table) noexcept nogil:

@@ -9,6 +9,20 @@
 #include <immintrin.h>
 #endif
 
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#elif defined(__AVX2__)
+#define VECTOR_BYTES 32
+#else
+#define VECTOR_BYTES 16
+#endif
+
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+#define FUSES_MULTIPLY_ADD 1
+#else
+#define FUSES_MULTIPLY_ADD 0
+#endif
+
 /* Set this thread's floating-point mode, and return the old one. Setting all of it
    keeps results independent of which thread runs a task. `flush` turns subnormal
    results, which cost an x86 core over 100 cycles each, into zeros. */
@@ -57,55 +71,6 @@ static inline ptrdiff_t narrow_to_halves(const float *from, uint16_t *to, ptrdif
         _mm_storeu_si128((__m128i *)(to + i), _mm256_cvtps_ph(_mm256_loadu_ps(from + i), 0));
 #endif
     return i;
-}
-
-/* line[i] = table[indices[i]] for 64 floats or doubles. Compilers avoid the gather instruction. */
-static inline void gather_line(const void *table, const int *indices, void *line, size_t itemsize) {
-    int i = 0;
-#if defined(__AVX512F__)
-    for (; itemsize == sizeof(float) && i < 64; i += 16)
-        _mm512_storeu_ps((float *)line + i,
-                         _mm512_i32gather_ps(_mm512_loadu_si512(indices + i), table, 4));
-#endif
-    for (; i < 64; i++)
-        if (itemsize == sizeof(float)) ((float *)line)[i] = ((const float *)table)[indices[i]];
-        else ((double *)line)[i] = ((const double *)table)[indices[i]];
-}
-
-#if defined(__AVX2__)
-/* Transpose the two 4 x 4 blocks that lie side by side in four vectors. */
-static inline void transpose_quads(__m256 v[4]) {
-    __m256 a = _mm256_unpacklo_ps(v[0], v[1]), b = _mm256_unpackhi_ps(v[0], v[1]);
-    __m256 c = _mm256_unpacklo_ps(v[2], v[3]), d = _mm256_unpackhi_ps(v[2], v[3]);
-    v[0] = _mm256_shuffle_ps(a, c, 0x44);
-    v[1] = _mm256_shuffle_ps(a, c, 0xEE);
-    v[2] = _mm256_shuffle_ps(b, d, 0x44);
-    v[3] = _mm256_shuffle_ps(b, d, 0xEE);
-}
-#endif
-
-/* Copy between rows of `width` floats, `pitch` apart, and `width` lines of 64 floats, one
-   lane to a row. The last four columns may repeat earlier ones. Returns the rows done. */
-static inline ptrdiff_t transpose_rows(float *rows, ptrdiff_t pitch, ptrdiff_t count, float *lines,
-                                       ptrdiff_t width, int to_lines) {
-    ptrdiff_t row = 0;
-#if defined(__AVX2__)
-    for (; width >= 4 && row + 8 <= count; row += 8)
-        for (ptrdiff_t next = 0; next < width; next += 4) {
-            ptrdiff_t column = next + 4 <= width ? next : width - 4;
-            float *low = rows + row * pitch + column, *high = low + 4 * pitch;
-            float *line = lines + column * 64 + row;
-            __m256 v[4];
-            for (int k = 0; k < 4; k++)
-                v[k] = to_lines ? _mm256_loadu2_m128(high + k * pitch, low + k * pitch)
-                                : _mm256_loadu_ps(line + k * 64);
-            transpose_quads(v);
-            for (int k = 0; k < 4; k++)
-                if (to_lines) _mm256_storeu_ps(line + k * 64, v[k]);
-                else _mm256_storeu2_m128(high + k * pitch, low + k * pitch, v[k]);
-        }
-#endif
-    return row;
 }
 
 #endif

@@ -3,85 +3,73 @@
 
 cdef inline real exp_remainder(real x) noexcept nogil:
     """(exp(x) - 1 - x) / x^2 for |x| <= log(2) / 2."""
-    cdef real p
+    cdef real p, square = x * x
     if real is float:
         # Adds up to 0.03 eps.
         p = <float>0.0013814559
-        p = p * x + <float>0.008368735
-        p = p * x + <float>0.04166839
-        p = p * x + <float>0.16666521
-        p = p * x + <float>0.49999994
+        p = p * square + (<float>0.008368735 * x + <float>0.04166839)
+        p = p * square + (<float>0.16666521 * x + <float>0.49999994)
     else:
         # Adds up to 0.02 eps.
-        p = <double>2.5000033791041796e-08
-        p = p * x + <double>2.763028693120554e-07
-        p = p * x + <double>2.755758666005635e-06
-        p = p * x + <double>2.4801492999394213e-05
-        p = p * x + <double>0.0001984126950603745
-        p = p * x + <double>0.0013888888943716714
-        p = p * x + <double>0.008333333333494812
-        p = p * x + <double>0.04166666666652987
-        p = p * x + <double>0.16666666666666413
-        p = p * x + <double>0.5000000000000011
+        p = <double>2.5000033791041796e-08 * x + <double>2.763028693120554e-07
+        p = p * square + (<double>2.755758666005635e-06 * x + <double>2.4801492999394213e-05)
+        p = p * square + (<double>0.0001984126950603745 * x + <double>0.0013888888943716714)
+        p = p * square + (<double>0.008333333333494812 * x + <double>0.04166666666652987)
+        p = p * square + (<double>0.16666666666666413 * x + <double>0.5000000000000011)
     return p
 
 
 cdef inline float log1p_remainder_near_zero(float x) noexcept nogil:
     """(log1p(x) - x) / x^2 for 1 + x in [sqrt(1/2), sqrt(2)]."""
-    cdef float p
+    cdef float p, square = x * x
     # Adds up to 0.25 eps.
-    p = <float>0.0873675
-    p = p * x + <float>-0.1430962
-    p = p * x + <float>0.1491825
-    p = p * x + <float>-0.16570263
-    p = p * x + <float>0.19962026
-    p = p * x + <float>-0.25001764
-    p = p * x + <float>0.3333395
-    p = p * x + <float>-0.4999999
+    p = <float>0.0873675 * x + <float>-0.1430962
+    p = p * square + (<float>0.1491825 * x + <float>-0.16570263)
+    p = p * square + (<float>0.19962026 * x + <float>-0.25001764)
+    p = p * square + (<float>0.3333395 * x + <float>-0.4999999)
     return p
 
 
 cdef inline float log1p_remainder_to_one(float x) noexcept nogil:
     """(log1p(x) - x) / x^2 for x in [0, 1]."""
-    cdef float p
+    cdef float p, square = x * x
     # Adds up to 0.28 eps.
-    p = <float>0.0053648325
-    p = p * x + <float>-0.030065825
-    p = p * x + <float>0.0792046
-    p = p * x + <float>-0.13753808
-    p = p * x + <float>0.19153658
-    p = p * x + <float>-0.24857165
-    p = p * x + <float>0.33321324
-    p = p * x + <float>-0.49999648
+    p = <float>0.0053648325 * x + <float>-0.030065825
+    p = p * square + (<float>0.0792046 * x + <float>-0.13753808)
+    p = p * square + (<float>0.19153658 * x + <float>-0.24857165)
+    p = p * square + (<float>0.33321324 * x + <float>-0.49999648)
+    return p
+
+
+cdef inline float log1p_remainder_from_minus_half(float x) noexcept nogil:
+    """(log1p(x) - x) / x^2 for x in [-1/2, 0]."""
+    cdef float p, square = x * x
+    # Adds up to 0.20 eps.
+    p = <float>1.4145555 * x + <float>1.6396046
+    p = p * square + (<float>1.208725 * x + <float>0.18095624)
+    p = p * square + (<float>0.2636916 * x + <float>-0.24368258)
+    p = p * square + (<float>0.3336321 * x + <float>-0.49999523)
     return p
 
 
 cdef inline double atanh_remainder_near_zero(double x) noexcept nogil:
     """(2 atanh(s) - 2 s) / s^3 at x = s^2, for |s| <= 3 - 2 sqrt(2)."""
-    cdef double p
+    cdef double p, square = x * x
     # Adds up to 0.01 eps.
     p = <double>0.14796621798990833
-    p = p * x + <double>0.15313987024044629
-    p = p * x + <double>0.18183566660488365
-    p = p * x + <double>0.22222198531270707
-    p = p * x + <double>0.2857142874276514
-    p = p * x + <double>0.3999999999941313
-    p = p * x + <double>0.6666666666666735
+    p = p * square + (<double>0.15313987024044629 * x + <double>0.18183566660488365)
+    p = p * square + (<double>0.22222198531270707 * x + <double>0.2857142874276514)
+    p = p * square + (<double>0.3999999999941313 * x + <double>0.6666666666666735)
     return p
 
 
 cdef inline double atanh_remainder_to_third(double x) noexcept nogil:
     """(2 atanh(s) - 2 s) / s^3 at x = s^2, for |s| <= 1/3."""
-    cdef double p
+    cdef double p, square = x * x
     # Adds up to 0.01 eps.
-    p = <double>0.17019378250624329
-    p = p * x + <double>0.08339680227714324
-    p = p * x + <double>0.12106179800418965
-    p = p * x + <double>0.13300962144946316
-    p = p * x + <double>0.15386560763108212
-    p = p * x + <double>0.18181743887095164
-    p = p * x + <double>0.22222223970754437
-    p = p * x + <double>0.28571428547838346
-    p = p * x + <double>0.4000000000015736
-    p = p * x + <double>0.6666666666666631
+    p = <double>0.17019378250624329 * x + <double>0.08339680227714324
+    p = p * square + (<double>0.12106179800418965 * x + <double>0.13300962144946316)
+    p = p * square + (<double>0.15386560763108212 * x + <double>0.18181743887095164)
+    p = p * square + (<double>0.22222223970754437 * x + <double>0.28571428547838346)
+    p = p * square + (<double>0.4000000000015736 * x + <double>0.6666666666666631)
     return p

@@ -1,6 +1,10 @@
 # What a batch of up to LANES rows needs besides its scores: weights, scales and labels.
 
 from libc.math cimport NAN
+from libc.stdint cimport INT32_MAX
+
+cdef extern from "shuffles.h" nogil:
+    void gather_line(const void* table, const int* indices, void* line, size_t itemsize)
 
 # Offsets of the lines in a batch's table. Each line has one figure per row.
 cdef enum:
@@ -16,11 +20,28 @@ cdef enum:
     SPREAD = 8 * LANES
     STATISTICS = 4
     PULL = 9 * LANES
-    TABLE_SIZE = 10 * LANES
+    HIDDEN = 10 * LANES  # the label's exponential, where the tile has a 0 for it
+    TABLE_SIZE = 11 * LANES
 
 cdef enum:
     NO_LABEL = -1
     BAD_LABEL = -2
+
+# Which ids are valid. With nothing to ignore, `special` is just one of the bad ones.
+ctypedef struct Ids:
+    uint64_t classes
+    int64_t special, special_means
+
+
+cdef inline Ids ids_of(const Job* job) noexcept nogil:
+    if job.has_ignored_label:
+        return Ids(job.classes, job.ignored_label, NO_LABEL)
+    return Ids(job.classes, -1, BAD_LABEL)
+
+
+cdef inline int64_t checked_label(Ids ids, int64_t given) noexcept nogil:
+    cdef int64_t label = given if <uint64_t>given < ids.classes else BAD_LABEL
+    return ids.special_means if given == ids.special else label
 
 
 cdef inline void read_row_weights(
@@ -32,115 +53,95 @@ cdef inline void read_row_weights(
 
 
 cdef void read_labels(
-    const Job* job, Task* task, index start, index count, real* table, int64_t* labels
+    const Job* job, Task* task, index start, index count, real* table, Unaliased into, bint spoils
 ) noexcept nogil:
-    """Read class ids. Masked rows get NO_LABEL, and ids that name no class get BAD_LABEL."""
-    cdef int64_t ignored = job.ignored_label, classes = job.classes, label
-    cdef bint ignores = job.has_ignored_label, masked, bad
-    cdef index r, faults = 0
-    cdef real weight
+    """Read a line of class ids. Masked rows get NO_LABEL, and ids that name no class BAD_LABEL.
+
+    With `spoils`, a bad label also makes its row's weight NaN.
+    """
+    # Loops that mix 64-bit integers with floats vectorise only while they are this simple.
+    cdef int64_t* labels = <int64_t*>into
+    cdef int64_t[LANES] buffer
+    cdef const int64_t* given = fetch(operand_in(job, TARGET), start, count, &buffer[0])
     cdef Lookahead following = lookahead_for(operand_in(job, TARGET), start + count)
-    gather(operand_in(job, TARGET), start, count, labels)
-    fill(labels + count, LANES - count, <int64_t>NO_LABEL)
-    request_line(&following, sizeof(int64_t))
-    for r in range(count):
-        label, weight = labels[r], table[ROW_WEIGHT + r]
-        masked = (weight == 0) | (ignores & (label == ignored))
-        bad = <uint64_t>label >= <uint64_t>classes
-        label = BAD_LABEL if bad else label
-        labels[r] = NO_LABEL if masked else label
-        table[ROW_WEIGHT + r] = <real>0 if masked else weight
-        faults += labels[r] == BAD_LABEL
-    if faults:
-        for r in range(count):
-            if labels[r] == BAD_LABEL:
-                report(task, TARGET, (start + r) * classes)
-
-
-cdef inline void spoil_bad_rows(index count, const int64_t* labels, real* table) noexcept nogil:
-    cdef index r
+    cdef Ids ids = ids_of(job)
+    cdef int64_t label, faults = 0
     cdef real weight
-    for r in range(count):
+    cdef index r
+    request_line(&following, sizeof(int64_t))
+    for r in range(LANES):
+        labels[r] = checked_label(ids, given[r])
+        faults |= labels[r] == BAD_LABEL
+    fill(labels + count, LANES - count, <int64_t>NO_LABEL)
+    if has(job, SAMPLE_WEIGHT):
+        for r in range(LANES):
+            label = labels[r]
+            labels[r] = NO_LABEL if table[ROW_WEIGHT + r] == 0 else label
+    for r in range(LANES):
         weight = table[ROW_WEIGHT + r]
-        table[ROW_WEIGHT + r] = <real>NAN if labels[r] == BAD_LABEL else weight
+        table[ROW_WEIGHT + r] = <real>0 if labels[r] == NO_LABEL else weight
+    for r in range(count if faults else 0):
+        if labels[r] == BAD_LABEL:
+            report(task, TARGET, (start + r) * job.classes)
+            table[ROW_WEIGHT + r] *= <real>NAN if spoils else <real>1
 
 
-cdef inline char* row_after(const Operand* operand, Patch* rows, index row) noexcept nogil:
-    """The address of `row`, for rows in turn. `rows` holds what is left of a run, at first none."""
-    if rows.length == 0:
-        rows[0] = locate(operand, row, LANES)
-    rows.data, rows.length = rows.data + rows.stride, rows.length - 1
-    return rows.data - rows.stride
+cdef inline void copy_at_labels(
+    const Operand* operand, index start, index count, const int64_t* labels, real* line, bint reads
+) noexcept nogil:
+    """Copy each row's element at its label. Rows without a label are passed over."""
+    cdef Patch rows, one = Patch(NULL, 1, 0, 1, 0, 0)
+    cdef index stride = operand.walk.class_stride, done = 0, r
+    cdef bint is_direct = holds(operand, line)
+    cdef char* element
+    while done < count:
+        rows = locate(operand, start + done, count - done)
+        for r in range(done, done + rows.length):
+            if labels[r] < 0:
+                continue
+            element = rows.data + (r - done) * rows.stride + labels[r] * stride
+            if is_direct and reads:
+                line[r] = (<real*>element)[0]
+            elif is_direct:
+                (<real*>element)[0] = line[r]
+            else:
+                one.data = element
+                if reads:
+                    read_patch(operand.walk.dtype, &one, line + r)
+                else:
+                    write_patch(operand.walk.dtype, &one, line + r)
+        done += rows.length
 
 
 cdef void read_at_labels(
     const Operand* operand, index start, index count, const int64_t* labels, real* into
 ) noexcept nogil:
-    """Each row's element at its label. Rows without a label are passed over."""
-    cdef Patch rows = Patch(NULL, 0, 0, 0, 0, 0), one = Patch(NULL, 1, 0, 1, 0, 0)
-    cdef index stride = operand.walk.class_stride, r
-    cdef Dtype dtype = operand.walk.dtype
-    cdef char* row
-    for r in range(count):
-        row = row_after(operand, &rows, start + r)
-        if labels[r] < 0:
-            continue
-        if dtype == FLOAT32:
-            into[r] = (<const float*>(row + labels[r] * stride))[0]
-        elif dtype == FLOAT64:
-            into[r] = <real>(<const double*>(row + labels[r] * stride))[0]
-        else:
-            one.data = row + labels[r] * stride
-            read_patch(dtype, &one, into + r)
+    copy_at_labels(operand, start, count, labels, into, True)
 
 
 cdef void write_at_labels(
-    const Operand* operand, index start, index count, const int64_t* labels, const real* values
+    const Operand* operand, index start, index count, const int64_t* labels, real* values
 ) noexcept nogil:
-    cdef Patch rows = Patch(NULL, 0, 0, 0, 0, 0), one = Patch(NULL, 1, 0, 1, 0, 0)
-    cdef index stride = operand.walk.class_stride, r
-    cdef bint is_direct = holds(operand, values)
-    cdef char* row
-    for r in range(count):
-        row = row_after(operand, &rows, start + r)
-        if labels[r] >= 0 and is_direct:
-            (<real*>(row + labels[r] * stride))[0] = values[r]
-        elif labels[r] >= 0:
-            one.data = row + labels[r] * stride
-            write_patch(operand.walk.dtype, &one, values + r)
+    copy_at_labels(operand, start, count, labels, values, False)
 
 
-cdef inline void read_label_weights(
+cdef void read_label_weights(
     const Job* job, index start, index count, const int64_t* labels, real* table
 ) noexcept nogil:
     """The class weight of each row's label, or 1 where there is none."""
+    cdef const Operand* weight = operand_in(job, WEIGHT)
+    cdef real[LANES] found
+    cdef int[LANES] places
+    cdef index r
     fill(table + LABEL_WEIGHT, LANES, <real>1)
-    if has(job, WEIGHT):
-        read_at_labels(operand_in(job, WEIGHT), start, count, labels, table + LABEL_WEIGHT)
-
-
-cdef void add_label_shares(const Job* job, Task* task, real* table) noexcept nogil:
-    cdef int64_t[LANES] labels
-    cdef index start = task.start, count, r
-    while start < task.stop:
-        count = min(<index>LANES, task.stop - start)
-        read_row_weights(job, start, count, table)
-        read_labels(job, task, start, count, table, labels)
-        read_label_weights(job, start, count, labels, table)
-        for r in range(count):
-            table[ROW_LOSS + r] = table[ROW_WEIGHT + r] * table[LABEL_WEIGHT + r]
-        deliver(job, task, start, count, table + ROW_LOSS)
-        start += count
-
-
-cdef void label_shares_task(const Job* job, Task* task) noexcept nogil:
-    if job.is_double:
-        add_label_shares(job, task, <double*>task.scratch)
-    else:
-        add_label_shares(job, task, <float*>task.scratch)
-
-
-cdef int run_label_shares(Job* job) except -1 nogil:
-    """Sum the labels' weights: the denominator of a mean over class ids."""
-    cdef Schedule schedule = schedule_items(job, label_shares_task, TASK_ELEMENTS)
-    return run_schedule(job, schedule, TABLE_SIZE * real_size(job))
+    if weight.data == NULL:
+        return
+    cdef bint is_array = holds(weight, table) and weight.walk.class_stride == sizeof(real)
+    if not (is_array and is_uniform(weight) and job.classes <= INT32_MAX):
+        read_at_labels(weight, start, count, labels, table + LABEL_WEIGHT)
+        return
+    for r in range(LANES):
+        places[r] = max(<int>labels[r], 0)
+    gather_line(weight.data, places, found, sizeof(real))
+    for r in range(LANES):
+        table[LABEL_WEIGHT + r] = <real>1 if <int>labels[r] < 0 else found[r]

@@ -7,11 +7,26 @@ cdef inline bint is_outside(real x, real low, real high) noexcept nogil:
     return (x < low) | (x > high)
 
 
+cdef inline bint all_plainly_inside(
+    const float* values, index count, float low, float high
+) noexcept nogil:
+    """A quick test for 0 <= low, from which on floats are ordered as their bits are."""
+    cdef uint32_t first = float_bits(low), farthest = 0
+    cdef index line, i
+    for line in range(count // LANES):
+        for i in range(LANES):
+            farthest = max(farthest, float_bits(values[line * LANES + i]) - first)
+    return farthest <= float_bits(high) - first
+
+
 cdef inline bint any_outside(const Walk* walk, const real* values, index count) noexcept nogil:
     """`count` is a multiple of LANES."""
     cdef real low = <real>walk.low, high = <real>walk.high, x
     cdef real[LANES] found  # of the values' own width, which spares the vectors a repacking
     cdef index line, i
+    if real is float:
+        if all_plainly_inside(values, count, at_least(low, <float>0), high):
+            return False
     for i in range(LANES):
         found[i] = 0
     for line in range(count // LANES):

@@ -2,11 +2,13 @@
 #
 # With e = exp(x - peak), a row's e sum to 1 + excess. Keeping the peak's own 1 out of
 # the sum preserves an excess of 1e-30, and so the loss and gradient of a sure prediction.
+# Plain cross-entropy needs that only if the peak is the label, so it hides the label instead,
+# which costs the loop nothing.
 
 from libc.math cimport INFINITY, NAN
 
 cdef enum:
-    RUN_LINES = 8  # lines added plainly before a compensated addition takes their sum
+    PLAIN_LINES = 8  # lines added plainly before a compensated addition takes their sum
 
 
 cdef inline void raise_to_upper_half(real* line, int half) noexcept nogil:
@@ -16,19 +18,18 @@ cdef inline void raise_to_upper_half(real* line, int half) noexcept nogil:
     keep_stores(line)
 
 
-cdef inline real fold_max(real* line) noexcept nogil:
-    raise_to_upper_half(line, 32)
-    raise_to_upper_half(line, 16)
-    raise_to_upper_half(line, 8)
-    raise_to_upper_half(line, 4)
+cdef inline real fold_max(const real* lanes) noexcept nogil:
+    cdef real[32] line
+    cdef int i
+    if real is float and FOLDS_IN_REGISTERS:
+        return fold_floats(<const float*>lanes, True)
+    for i in range(32):
+        line[i] = at_least(lanes[i], lanes[32 + i])
+    keep_stores(line)
+    raise_to_upper_half(&line[0], 16)
+    raise_to_upper_half(&line[0], 8)
+    raise_to_upper_half(&line[0], 4)
     return at_least(at_least(line[0], line[2]), at_least(line[1], line[3]))
-
-
-cdef inline void peaks_to_rows(const Tile* tile, real* line, real* peaks) noexcept nogil:
-    if tile.across:
-        to_lanes(tile, line, peaks)
-    else:
-        peaks[0] = fold_max(line)
 
 
 cdef inline real gap_below(real peak, real x) noexcept nogil:
@@ -48,24 +49,43 @@ cdef inline void raise_peaks(
                 (<real*>copy)[line * LANES + i] = lines[line * pitch + i]
 
 
-cdef void load_logits(const Job* job, const Tile* tile, real* logits, real* peaks) noexcept nogil:
-    """Read the tile and find each row's peak. NaN is passed over here, and spoils the excess."""
-    cdef const Operand* input = operand_in(job, INPUT)
+cdef void find_peaks(const Tile* tile, const real* logits, real* peaks) noexcept nogil:
+    """NaN is passed over here, and spoils the excess."""
     cdef real[LANES] highest
-    cdef const real* lines
-    cdef index first = 0, pitch
-    cdef Tile part
-    fill(&highest[0], LANES, <real>-INFINITY)
-    while first < tile.lines:
-        part = part_of(tile, first)
-        lines = lines_in_place(input, &part, &pitch, logits)
-        if lines != NULL:
-            raise_peaks(lines, part.lines, pitch, &highest[0], logits, True)
+    cdef index run
+    for run in range(runs_in(tile)):
+        fill(&highest[0], LANES, <real>-INFINITY)
+        raise_peaks(logits + run * tile.lines * LANES, tile.lines, LANES, &highest[0], NULL, False)
+        if tile.across:
+            to_lanes(tile, &highest[0], peaks)
         else:
-            load_tile(input, &part, logits, <real>-INFINITY)
-            raise_peaks(logits, part.lines, LANES, &highest[0], NULL, False)
-        first, logits = first + part.lines, logits + part.lines * LANES
-    peaks_to_rows(tile, &highest[0], peaks)
+            peaks[run] = fold_max(&highest[0])
+
+
+cdef void load_logits(
+    const Operand* input, const Tile* tile, real* logits, real* peaks
+) noexcept nogil:
+    """Read the tile and find each row's peak: in one pass, where nothing needs converting."""
+    cdef real[LANES] highest
+    cdef Patch rows = no_rows()
+    cdef index r, pitch, last = tile.classes - LANES
+    cdef const real* lines = lines_in_place(input, tile, &pitch, logits) if tile.across else NULL
+    if lines != NULL:
+        fill(&highest[0], LANES, <real>-INFINITY)
+        raise_peaks(lines, tile.lines, pitch, &highest[0], logits, True)
+        to_lanes(tile, &highest[0], peaks)
+    elif not tile.across and has_rows_in_place(input, tile, logits):
+        for r in range(tile.rows):
+            lines = <const real*>row_after(input, &rows, tile.row + r) + tile.first_class
+            fill(&highest[0], LANES, <real>-INFINITY)
+            pad_run(tile, logits, <real>-INFINITY)
+            raise_peaks(lines, tile.lines - 1, LANES, &highest[0], logits, True)
+            raise_peaks(lines + last, 1, 0, &highest[0], logits + last, True)
+            peaks[r] = fold_max(&highest[0])
+            logits += tile.lines * LANES
+    else:
+        load_tile(input, tile, logits, <real>-INFINITY)
+        find_peaks(tile, logits, peaks)
 
 
 cdef inline real origin_for(real peak) noexcept nogil:
@@ -75,27 +95,31 @@ cdef inline real origin_for(real peak) noexcept nogil:
 
 cdef inline void origins_to_lanes(const Tile* tile, const real* peaks, real* line) noexcept nogil:
     cdef index i
-    to_lanes(tile, peaks, line)
-    for i in range(LANES):
-        line[i] = origin_for(line[i])
+    if tile.across:
+        for i in range(LANES):
+            line[i] = origin_for(peaks[i])
+    else:
+        fill(line, LANES, origin_for(peaks[0]))
 
 
 cdef void shift_infinite_rows(const Tile* tile, real* logits, const real* peaks) noexcept nogil:
     """Move an infinite peak to 0, so that the other loops can subtract without a second look."""
     cdef real[LANES] peak
     cdef real x, shifted
-    cdef index line, i
+    cdef index run, _line, i
     cdef int infinite = 0
     for i in range(tile.rows):
         infinite |= magnitude(peaks[i]) == <real>INFINITY
     if not infinite:
         return
-    to_lanes(tile, peaks, &peak[0])
-    for line in range(tile.lines):
-        for i in range(LANES):
-            x = logits[line * LANES + i]
-            shifted = -gap_below(peak[i], x)
-            logits[line * LANES + i] = x if origin_for(peak[i]) == peak[i] else shifted
+    for run in range(runs_in(tile)):
+        to_lanes(tile, peaks + run, &peak[0])
+        for _line in range(tile.lines):
+            for i in range(LANES):
+                x = logits[i]
+                shifted = -gap_below(peak[i], x)
+                logits[i] = x if origin_for(peak[i]) == peak[i] else shifted
+            logits += LANES
 
 
 cdef inline void add_line(real* totals, real* carries, real* addends) noexcept nogil:
@@ -107,51 +131,65 @@ cdef inline void add_line(real* totals, real* carries, real* addends) noexcept n
 
 
 cdef inline void sum_exponentials(
-    const Tile* tile, real* logits, real* table, const Lookahead* ahead, bint sums, bint stores
+    const Tile* tile,
+    real* logits,
+    const real* table,
+    const Lookahead* ahead,
+    bint counts_ties,
+    bint stores,
+    real* excesses,
 ) noexcept nogil:
     """This is where the time goes, so it is also where the two `ahead` are prefetched."""
     cdef real[LANES] origin, recent, total, carry, ties
     cdef Lookahead first_ahead = ahead[0], second_ahead = ahead[1]
     cdef real e, lesser
-    cdef index line, i
-    origins_to_lanes(tile, table + PEAK, &origin[0])
-    for i in range(LANES):
-        recent[i] = total[i] = carry[i] = ties[i] = 0
-    for line in range(tile.lines):
-        request_line(&first_ahead, sizeof(real))
-        request_line(&second_ahead, sizeof(real))
+    cdef index run, line, i
+    for run in range(runs_in(tile)):
+        origins_to_lanes(tile, table + PEAK + run, &origin[0])
         for i in range(LANES):
-            e = exp_nonpositive(logits[line * LANES + i] - origin[i])
-            lesser = e if e < 1 else <real>0
-            recent[i] += lesser
-            ties[i] += e - lesser
-            if stores:
-                logits[line * LANES + i] = e
-        if line % RUN_LINES == RUN_LINES - 1:
-            add_line(&total[0], &carry[0], &recent[0])
-    if sums and tile.across:
-        for i in range(LANES):
-            table[EXCESS + i] = total[i] + (carry[i] + recent[i]) + (ties[i] - <real>1)
-    elif sums:
+            recent[i] = total[i] = carry[i] = ties[i] = 0
+        for line in range(tile.lines):
+            request_line(&first_ahead, sizeof(real))
+            request_line(&second_ahead, sizeof(real))
+            for i in range(LANES):
+                e = exp_of_gap(logits[i] - origin[i])
+                if counts_ties:
+                    lesser = e if e < 1 else <real>0
+                    recent[i] += lesser
+                    ties[i] += e - lesser
+                else:
+                    recent[i] += e
+                if stores:
+                    logits[i] = e
+            if line % PLAIN_LINES == PLAIN_LINES - 1:
+                add_line(&total[0], &carry[0], &recent[0])
+            logits += LANES
         for i in range(LANES):
             total[i] += carry[i] + recent[i]
-        table[EXCESS] = fold_sum(&total[0]) + (fold_sum(&ties[0]) - <real>1)
-
-
-cdef void find_excesses(
-    const Tile* tile, real* logits, real* table, const Lookahead* ahead, bint exponentiates
-) noexcept nogil:
-    """Find each row's excess and, if asked, replace each x by exp(x - peak) on the way."""
-    if exponentiates:
-        sum_exponentials(tile, logits, table, ahead, True, True)
-    else:
-        sum_exponentials(tile, logits, table, ahead, True, False)
+        if tile.across:
+            for i in range(LANES):
+                excesses[i] = total[i] + ((ties[i] if counts_ties else table[HIDDEN + i]) - <real>1)
+        else:
+            e = fold_sum(&ties[0]) if counts_ties else table[HIDDEN + run]
+            excesses[run] = fold_sum(&total[0]) + (e - <real>1)
 
 
 cdef void exponentiate(
-    const Tile* tile, real* logits, real* table, const Lookahead* ahead
+    const Tile* tile,
+    real* logits,
+    const real* table,
+    const Lookahead* ahead,
+    bint counts_ties,
+    bint stores,
+    real* excesses,
 ) noexcept nogil:
-    sum_exponentials(tile, logits, table, ahead, False, True)
+    """Find each row's excess and, if it `stores`, replace each x by exp(x - peak) on the way."""
+    if counts_ties and stores:
+        sum_exponentials(tile, logits, table, ahead, True, True, excesses)
+    elif counts_ties:
+        sum_exponentials(tile, logits, table, ahead, True, False, excesses)
+    else:
+        sum_exponentials(tile, logits, table, ahead, False, True, excesses)
 
 
 cdef inline real defined_excess(real peak, real excess) noexcept nogil:
@@ -167,41 +205,13 @@ cdef inline real log_sum_exp(const real* table) noexcept nogil:
 cdef void subtract_log_totals(const Tile* tile, real* logits, real* table) noexcept nogil:
     """Turn logits into log-probabilities."""
     cdef real[LANES] origin, log_total
-    cdef index line, i
+    cdef index run, _line, i
     for i in range(tile.rows):
         table[ROW_LOSS + i] = log1p_finite(defined_excess(table[PEAK + i], table[EXCESS + i]))
-    origins_to_lanes(tile, table + PEAK, &origin[0])
-    to_lanes(tile, table + ROW_LOSS, &log_total[0])
-    for line in range(tile.lines):
-        for i in range(LANES):
-            logits[line * LANES + i] = (logits[line * LANES + i] - origin[i]) - log_total[i]
-
-
-cdef inline void scale_lines(
-    const real* values, index count, const real* factor, Unaliased scaled, index pitch
-) noexcept nogil:
-    cdef index line, i
-    for line in range(count):
-        for i in range(LANES):
-            (<real*>scaled)[line * pitch + i] = times(factor[i], values[line * LANES + i])
-
-
-cdef void store_scaled(
-    const Operand* operand, const Tile* tile, const real* values, const real* factors
-) noexcept nogil:
-    """Write the tile, each row times its factor. A zero factor gives zeros."""
-    cdef real[LANES] factor
-    cdef real[BLOCK] scaled
-    cdef real* lines
-    cdef index first = 0, pitch
-    cdef Tile part
-    to_lanes(tile, factors, &factor[0])
-    while first < tile.lines:
-        part = part_of(tile, first)
-        lines = lines_in_place(operand, &part, &pitch, values)
-        if lines != NULL:
-            scale_lines(values, part.lines, &factor[0], lines, pitch)
-        else:
-            scale_lines(values, part.lines, &factor[0], &scaled[0], LANES)
-            store_tile(operand, &part, &scaled[0])
-        first, values = first + part.lines, values + part.lines * LANES
+    for run in range(runs_in(tile)):
+        origins_to_lanes(tile, table + PEAK + run, &origin[0])
+        to_lanes(tile, table + ROW_LOSS + run, &log_total[0])
+        for _line in range(tile.lines):
+            for i in range(LANES):
+                logits[i] = (logits[i] - origin[i]) - log_total[i]
+            logits += LANES

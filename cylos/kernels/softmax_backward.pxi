@@ -4,18 +4,18 @@
 cdef void subtract_smoothed_labels(
     const Job* job, const Tile* tile, const int64_t* labels, real* table
 ) noexcept nogil:
-    cdef Lookahead ahead = lookahead_past(job, tile)
+    cdef Lookahead ahead = lookahead_past(job, INPUT, tile)
     cdef real[BLOCK] values, incoming
-    cdef real[LANES] zeros
+    cdef real[LANES] amount
     cdef double alpha = job.options[0]
     cdef real elsewhere = <real>(alpha / (job.classes - 1) if job.classes > 1 else 0)
     cdef index first = 0, line, i
     cdef Tile part
-    fill(&zeros[0], LANES, <real>0)
+    fill(&amount[0], LANES, <real>(1 - alpha - elsewhere))
     while first < tile.lines:
         part = part_of(tile, first)
         load_tile(operand_in(job, INPUT), &part, &values[0], <real>0)
-        subtract_at_labels(&part, labels, &values[0], <real>(1 - alpha - elsewhere), &zeros[0])
+        subtract_at_labels(&part, labels, &values[0], &amount[0])
         for line in range(part.lines):
             request_line(&ahead, sizeof(real))
             for i in range(LANES):

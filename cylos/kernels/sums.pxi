@@ -5,6 +5,10 @@ from libc.math cimport isfinite
 cdef extern from "platform.h" nogil:
     void keep_stores(const void* address)
 
+cdef extern from "shuffles.h" nogil:
+    const bint FOLDS_IN_REGISTERS
+    float fold_floats(const float* line, bint is_max)
+
 # A compensated sum: `carry` collects what each addition rounds away.
 ctypedef struct Sum:
     double total, carry
@@ -38,12 +42,17 @@ cdef inline void add_upper_half(real* line, int half) noexcept nogil:
     keep_stores(line)
 
 
-cdef inline real fold_sum(real* line) noexcept nogil:
-    """The pairwise sum of a line, which it overwrites."""
-    add_upper_half(line, 32)
-    add_upper_half(line, 16)
-    add_upper_half(line, 8)
-    add_upper_half(line, 4)
+cdef inline real fold_sum(const real* lanes) noexcept nogil:
+    """The pairwise sum of a line."""
+    cdef real[16] line
+    cdef int i
+    if real is float and FOLDS_IN_REGISTERS:
+        return fold_floats(<const float*>lanes, False)
+    for i in range(16):
+        line[i] = (lanes[i] + lanes[32 + i]) + (lanes[16 + i] + lanes[48 + i])
+    keep_stores(line)
+    add_upper_half(&line[0], 8)
+    add_upper_half(&line[0], 4)
     return (line[0] + line[2]) + (line[1] + line[3])
 
 
@@ -68,7 +77,7 @@ cdef inline real sum_in_lanes(const real* values, index count) noexcept nogil:
 
 
 cdef void add_all(Sum* running, const real* values, index count) noexcept nogil:
-    """Add up to BLOCK values."""
+    """Add up to LONG_BLOCK values."""
     cdef real subtotal
     cdef index i
     if count > 16:

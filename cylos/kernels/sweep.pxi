@@ -29,14 +29,17 @@ cdef inline void sweep(
     cdef const real* extra = <const real*>block.extra
     cdef Lookahead inputs = block.ahead[0], targets = block.ahead[1], results = block.ahead[2]
     cdef real loss, grad, hessian, scale = <real>block.scale
+    cdef real[MAX_OPTIONS] own_options  # which no store can then be feared to change
     cdef index line, lane, i
+    for i in range(MAX_OPTIONS):
+        own_options[i] = options[i]
     for line in range(block.lines):
         request_line(&inputs, sizeof(real))
         request_line(&targets, sizeof(real))
         request_line(&results, sizeof(real))
         for lane in range(LANES):
             i = line * LANES + lane
-            loss = formula(input[i], target[i], extra[i], options, &grad, &hessian)
+            loss = formula(input[i], target[i], extra[i], &own_options[0], &grad, &hessian)
             if wants & WANTS_VALUE:
                 (<real*>losses)[i] = loss
             if wants & WANTS_GRAD:

@@ -16,7 +16,8 @@ cdef extern from "platform.h" nogil:
 cdef index NO_FAULT = PY_SSIZE_T_MAX
 
 ctypedef struct Task:
-    index start, stop  # its items
+    index number
+    index start, stop  # its items, unless it goes by its number
     void* scratch
     index fault
     index group, left  # the group being summed, and how many of its items are to come
@@ -70,10 +71,17 @@ cdef inline bint is_unreduced(const Job* job) noexcept nogil:
     return job.scale == job.divisor == 1 and job.least_value == -INFINITY
 
 
+cdef inline void move_on(const Job* job, Task* task, index count) noexcept nogil:
+    task.left -= count
+    if task.left == 0:
+        write_value(job, task.group, total_of(&task.running))
+        task.group, task.left, task.running = task.group + 1, job.group_size, Sum(0, 0)
+
+
 cdef void deliver(
     const Job* job, Task* task, index start, index count, const real* losses
 ) noexcept nogil:
-    """Take the losses of a task's next items, at most BLOCK of them."""
+    """Take the losses of a task's next items, at most LONG_BLOCK of them."""
     cdef index taken
     if is_unreduced(job):
         scatter(operand_in(job, VALUE), start, count, losses)
@@ -81,10 +89,16 @@ cdef void deliver(
     while count > 0:
         taken = min(count, task.left)
         add_all(&task.running, losses, taken)
-        losses, count, task.left = losses + taken, count - taken, task.left - taken
-        if task.left == 0:
-            write_value(job, task.group, total_of(&task.running))
-            task.group, task.left, task.running = task.group + 1, job.group_size, Sum(0, 0)
+        move_on(job, task, taken)
+        losses, count = losses + taken, count - taken
+
+
+cdef inline void deliver_total(
+    const Job* job, Task* task, index count, double total
+) noexcept nogil:
+    """Take the summed losses of a task's next items, which are all of one group."""
+    add(&task.running, total)
+    move_on(job, task, count)
 
 
 cdef inline bint has_one_scale(const Job* job, index start, index count) noexcept nogil:
@@ -126,7 +140,7 @@ cdef Schedule schedule_items(const Job* job, Work work, index grain) noexcept no
 
 
 cdef Schedule schedule_numbered(Work work, index tasks) noexcept nogil:
-    """Tasks that sum nothing, each told its number as `start`."""
+    """Tasks that find their own items from their number, and sum nothing."""
     return Schedule(work, tasks, 0, 1, True, NULL)
 
 
@@ -134,7 +148,7 @@ cdef void run_task(
     const Job* job, const Schedule* schedule, index number, Worker* worker
 ) noexcept nogil:
     cdef index size = job.group_size, limit = job.groups * size
-    cdef Task task = Task(number, number + 1, worker.scratch, worker.fault, 0, size, Sum(0, 0))
+    cdef Task task = Task(number, 0, 0, worker.scratch, worker.fault, 0, size, Sum(0, 0))
     if schedule.pieces > 1:
         task.group = number // schedule.pieces
         task.start = task.group * size + number % schedule.pieces * schedule.items_per_task

@@ -1,6 +1,6 @@
 # Copies between a tile across rows and an array whose rows are contiguous.
 
-cdef extern from "platform.h" nogil:
+cdef extern from "shuffles.h" nogil:
     index transpose_rows(
         float* rows, index pitch, index count, float* lines, index width, bint to_lines
     )
@@ -10,18 +10,32 @@ cdef inline bint needs_transposing(const Walk* walk, const Patch* patch) noexcep
     return patch.runs > 1 and patch.run_stride == walk.itemsize and patch.stride != 0
 
 
+cdef inline void transpose_singly(
+    Unaliased rows, index pitch, index count, Unaliased lines, index width, bint to_lines, real* _
+) noexcept nogil:
+    cdef index row, line
+    for row in range(count):
+        for line in range(width):
+            if to_lines:
+                (<real*>lines)[line * LANES + row] = (<real*>rows)[row * pitch + line]
+            else:
+                (<real*>rows)[row * pitch + line] = (<real*>lines)[line * LANES + row]
+
+
 cdef inline void transpose(
     real* rows, index pitch, const Patch* patch, real* lines, bint to_lines
 ) noexcept nogil:
-    cdef index done = 0, row, line, count = patch.length
-    if real is float:
-        done = transpose_rows(rows, pitch, count, lines, patch.runs, to_lines)
-    for line in range(patch.runs if done < count else 0):
-        for row in range(done, count):
-            if to_lines:
-                lines[line * LANES + row] = rows[row * pitch + line]
-            else:
-                rows[row * pitch + line] = lines[line * LANES + row]
+    cdef index done = 0, count = patch.length, width = patch.runs
+    # With constant sizes, the compiler finds the shuffles itself.
+    if pitch == width == 2:
+        transpose_singly(rows, 2, count, lines, 2, to_lines, lines)
+    elif pitch == width == 3:
+        transpose_singly(rows, 3, count, lines, 3, to_lines, lines)
+    else:
+        if real is float:
+            done = transpose_rows(rows, pitch, count, lines, width, to_lines)
+        rows, lines = rows + done * pitch, lines + done
+        transpose_singly(rows, pitch, count - done, lines, width, to_lines, lines)
 
 
 cdef inline Patch as_rows(const Patch* patch) noexcept nogil:

@@ -30,7 +30,9 @@ def test_batchmean_counts_empty_rows(backend):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(("power", "bad"), [(1, -1e-9), (1.5, -2.0), (2, 0.0), (3, 0.0)])
+@pytest.mark.parametrize(
+    ("power", "bad"), [(1, -1e-9), (1.2, -2.0), (1.5, -2.0), (2, 0.0), (3, 0.0)]
+)
 def test_tweedie_targets_outside_the_distribution_raise(backend, dtype, power, bad):
     input, target = np.zeros(3, dtype), np.array([1, bad, 2])
     with pytest.raises(ValueError, match=rf"target\[1\] is {bad}, expected a (non-neg|pos)"):
@@ -42,7 +44,7 @@ def test_tweedie_targets_outside_the_distribution_raise(backend, dtype, power, b
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("power", [-1.5, 0, 1, 1.5, 2, 3])
+@pytest.mark.parametrize("power", [-1.5, 0, 1, 1.2, 1.5, 2, 3])
 def test_tweedie_limits(backend, dtype, power):
     targets = [0.5] + [0.0] * (power < 2) + [-2.0] * (power <= 0)
     input, target = np.meshgrid(np.array([-np.inf, np.inf, 0, 2, np.nan], dtype), targets)

@@ -106,6 +106,13 @@ def test_an_out_of_range_value_raises_or_spoils_its_own_sample(backend, name, ar
     assert np.isnan(grad).sum() == grad.size // value.size
 
 
+def test_the_first_bad_value_is_named_when_the_target_has_the_other_order(backend):
+    input, target = np.zeros((40, 700), np.float32), np.zeros((40, 700), order="F")
+    target[38, 3] = target[33, 699] = 2
+    with pytest.raises(ValueError, match=r"target\[33, 699\] is 2"):
+        backend.binary_cross_entropy_with_logits(input, target)
+
+
 @pytest.mark.parametrize("name", ["binary_cross_entropy_with_logits", "cross_entropy"])
 def test_targets_may_stray_by_a_hundredth(backend, name):
     check_all_methods(getattr(backend, name), LOGITS, np.array([[-0.01, 1.01, 0]] * 2))

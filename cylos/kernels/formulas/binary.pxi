@@ -4,16 +4,19 @@
 cdef inline real probability_log_loss(
     real p, real t, real extra, const real* options, real* grad, real* hessian
 ) noexcept nogil:
-    # Lifting p by 2^24 makes even the smallest float a normal number.
+    # Both logarithms come from the lesser of p and 1 - p, which is exact.
+    # Lifting by 2^24 makes even the smallest float a normal number.
     cdef real lift = 2**24, floor = <real>1e-12
     cdef real lifted = magnitude(p) * lift, q = <real>1 - p
-    cdef real log_p = at_least(log_normal(lifted, <real>-24), <real>-100)
-    cdef real log_q = log1p_finite(-p)
+    cdef bint is_low = p < <real>0.5
+    cdef real lesser = p if is_low else q
+    cdef real log_lesser = log_normal(magnitude(lesser) * lift, <real>-24)
+    cdef real log_greater = log1p_from_minus_half(-lesser)
+    cdef real on_lesser = t if is_low else <real>1 - t, on_greater = <real>1 - t if is_low else t
     cdef real curvature = (t * (q * q) + (<real>1 - t) * (p * p)) / ((p * q) * (p * q))
-    log_q = <real>-100 if p == 1 else log_q
     grad[0] = (lifted - t * lift) / at_least(lifted * q, floor * lift)
     hessian[0] = <real>1 / floor if p * q < floor else curvature
-    return (t - <real>1) * log_q - t * log_p
+    return <real>0 - on_greater * log_greater - on_lesser * at_least(log_lesser, <real>-100)
 
 
 cdef inline real two_softplus(
@@ -93,13 +96,13 @@ cdef inline real focused_logistic(
 ) noexcept nogil:
     """alpha_t * miss^gamma * the logistic loss, where miss is the probability of being wrong."""
     cdef real alpha = options[0] * t + options[1] * (<real>1 - t), gamma = options[2]
-    cdef real slope, unused
-    cdef real loss = logistic(x, t, <real>1, options, &slope, &unused)
+    cdef real unused
+    cdef real loss = logistic(x, t, <real>1, options, &unused, &unused)
     cdef real e = exp_nonpositive(-magnitude(x))
     cdef real greater = <real>1 / (<real>1 + e)
     cdef real lesser = e * greater
     cdef real p = greater if x > 0 else lesser, q = lesser if x > 0 else greater
-    cdef real miss = t * q + (<real>1 - t) * p
+    cdef real miss = t * q + (<real>1 - t) * p, slope = (<real>1 - t) * p - t * q
     cdef real focus = miss * miss
     if not squares:
         focus = exp_nonpositive(gamma * log_normal(miss, <real>0))

@@ -93,3 +93,14 @@ cdef inline real half_tweedie_deviance(
     lower = <real>0 if overflows & (x > 0) else lower
     grad[0], hessian[0] = nan_if_nan(t, upper - lower), a * upper - b * lower
     return nan_if_nan(t, (upper + saturated * over_b) * over_a - lower * over_b)
+
+
+cdef inline real tweedie_at_three_halves(
+    real x, real t, real extra, const real* options, real* grad, real* hessian
+) noexcept nogil:
+    """The default power, at which the two exponentials are each other's inverses."""
+    cdef real upper = exp_any(<real>0.5 * x)
+    cdef real lower = t / upper
+    lower = <real>0 if t == 0 else lower
+    grad[0], hessian[0] = upper - lower, <real>0.5 * (upper + lower)
+    return <real>2 * (upper + lower) - <real>4 * square_root(t)

@@ -58,3 +58,9 @@ FORMULA half_tweedie_deviance(Arguments<real> arguments) {
     return {nan_if_nan(t, (upper + saturated * over_b) * over_a - lower * over_b),
             nan_if_nan(t, upper - lower), a * upper - b * lower};
 }
+
+// The default power, at which the two exponentials are each other's inverses.
+FORMULA tweedie_at_three_halves(Arguments<real> a) {
+    real upper = exp(a.x / 2), lower = a.t == 0 ? 0 : a.t / upper;
+    return {2 * (upper + lower) - 4 * sqrt(a.t), upper - lower, (upper + lower) / 2};
+}

@@ -1,0 +1,56 @@
+"""The hot loops are vectorised at every SIMD level, whether or not this processor runs it."""
+
+import platform
+import re
+from importlib.util import find_spec
+
+import pytest
+
+from cylos import _cpu
+from tests.support.disassembly import functions_of, innermost_loops
+
+REGISTERS = {"baseline": "xmm", "avx2": "ymm", "avx512": "zmm"}
+ARITHMETIC = r"v?(add|sub|mul|div|sqrt|max|min|u?comi|cmp\w*|fn?m(add|sub)\d+)"
+
+# The least number of loops that each function must have in full-width vectors. The formulas'
+# gradients alone are sometimes plain copies, so they are not counted on.
+HOT_LOOPS = {
+    "apply_formula": 2 * len(_cpu._kernels.FORMULAS),
+    "exponentiate": 3,
+    "load_logits": 2,
+    "store_scaled": 4,
+    "measure_soft_targets": 1,
+    "subtract_coefficients": 1,
+    "cap_logits": 1,
+    "add_all": 2,
+    "hinges_directly": 1,
+}
+
+pytestmark = [
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 instructions"),
+    pytest.mark.parametrize("c_type", ["float", "double"]),
+    pytest.mark.parametrize("level", [x for x in REGISTERS if find_spec(f"cylos._kernels_{x}")]),
+]
+
+
+def count(loop, pattern):
+    return sum(bool(re.match(pattern, instruction)) for instruction in loop)
+
+
+@pytest.mark.parametrize("name", HOT_LOOPS)
+def test_hot_loops_use_the_widest_vectors(level, c_type, name):
+    packed = rf"{ARITHMETIC}p{'s' if c_type == 'float' else 'd'} .*%{REGISTERS[level]}"
+    # By its name's start, since a function's helpers may or may not be inlined into it.
+    found = [f for (n, t), f in functions_of(level).items() if n.startswith(name) and t == c_type]
+    loops = [loop for function in found for loop in innermost_loops(function)]
+    assert sum(count(loop, packed) > 0 for loop in loops) >= HOT_LOOPS[name]
+
+
+def test_no_formula_has_a_scalar_loop_or_calls_a_function(level, c_type):
+    formulas = functions_of(level)["apply_formula", c_type]
+    assert not [text for _, text in formulas if re.match("call(?!.*stack_chk)", text)]
+    # A formula that branches leaves no innermost loop to look at, but cannot hide its arithmetic.
+    # Only what follows from the options is computed singly, before the loops.
+    scalar = rf"{ARITHMETIC}s[sd] "
+    assert not [loop for loop in innermost_loops(formulas) if count(loop, scalar)]
+    assert count((text for _, text in formulas), scalar) <= 2 * len(_cpu._kernels.FORMULAS)
