@@ -43,6 +43,7 @@ lint: .venv/.group-lint
 compare: build .venv/.group-peers
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.linear)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.autograd)
 
 cliffs: build .venv/.group-test
 	$(BIN)/python -m benchmarks.cliffs $(ARGS)

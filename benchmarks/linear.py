@@ -35,7 +35,7 @@ def in_torch(options: Any, *arrays: np.ndarray) -> tuple[Any, ...]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     restart_with_a_warm_allocator()
     rng = np.random.default_rng(0)

@@ -91,7 +91,8 @@ class _Gradients:
 
     def add(self, chunk: _Rows, features: Array, of_logits: Array) -> None:
         xp = self._xp
-        self._of_input[chunk] = xp.matmul(of_logits, self._weight).astype(self._of_input.dtype)
+        of_features = xp.matmul(of_logits, self._weight)
+        self._of_input[chunk] = of_features.astype(self._of_input.dtype, copy=False)
         if self._of_bias is not None:
             ones = xp.ones(features.shape[:1], features.dtype)
             xp.add(self._of_bias, xp.matmul(ones, of_logits), out=self._of_bias)
@@ -100,7 +101,7 @@ class _Gradients:
             return
         # matmul cannot add to its result, and a whole product would be as large as the weight.
         classes, width = self._of_weight.shape
-        step = max(_SMALL_BYTES // max(width * features.itemsize, 1), _ENOUGH_ROWS)
+        step = max(3 * _SMALL_BYTES // max(width * features.itemsize, 1), _ENOUGH_ROWS)
         room = xp.empty((min(step, classes), width), features.dtype)
         for first in range(0, classes, step):
             part = self._of_weight[first : first + step]
