@@ -28,7 +28,7 @@ test: build .venv/.group-test
 	$(BIN)/python -m pytest -n auto --ignore tests/peers --ignore tests/gpu $(ARGS)
 
 test-peers: build .venv/.group-peers
-	$(BIN)/python -m pytest tests/peers $(ARGS)
+	$(BIN)/python -m pytest -n auto tests/peers $(ARGS)
 
 # The GPU path, checked without a GPU. Needs g++.
 test-cuda: build .venv/.group-nvrtc

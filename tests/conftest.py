@@ -12,6 +12,11 @@ from cylos.gpu import _backend
 from tests.support.cuda_on_host import fake_cupy
 from tests.support.on_device import LOW_LIMITS, OnDevice
 
+ONE_FOR_EACH = [
+    *("binary_cross_entropy_with_logits", "sigmoid_cross_entropy_with_logits", "cross_entropy"),
+    *("nll_loss", "multi_margin_loss", "multilabel_margin_loss"),
+]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -36,6 +41,19 @@ def pytest_addoption(parser):
 def pytest_ignore_collect(collection_path, config):
     needs_gpu = collection_path.name.startswith("test_real_gpu")
     return (needs_gpu and config.getoption("backend") != "cuda") or None
+
+
+def pytest_collection_modifyitems(config, items):
+    """On the slow host runner, one loss stands for each driver at the real thresholds."""
+
+    def repeats_another(item):
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        name = parameters.get("entry") or parameters.get("second_order_entry")
+        return parameters.get("backend") == "real_limits" and name not in (None, *ONE_FOR_EACH)
+
+    if config.getoption("backend") == "cuda-on-host":
+        config.hook.pytest_deselected(items=list(filter(repeats_another, items)))
+        items[:] = [item for item in items if not repeats_another(item)]
 
 
 def pytest_generate_tests(metafunc):

@@ -108,7 +108,7 @@ cdef inline void overshoot_runs(
 ) noexcept nogil:
     """Read short runs a whole vector each, and leave in `patch` those that end the patch.
 
-    What is read beyond a run lies before the last run's end, and later runs overwrite it.
+    Beyond a run lie later ones, which overwrite what is read, and gaps too short for a page.
     """
     cdef number[SHORT_RUN] run
     cdef index r, i, count = max(0, patch.runs - ceil_div(SHORT_RUN, patch.length))
@@ -122,11 +122,12 @@ cdef inline void overshoot_runs(
 cdef inline void read_runs(const stored* data, const Patch* source, number* buffer) noexcept nogil:
     cdef Patch patch = source[0]
     cdef index _run, i
+    cdef index gap = patch.run_stride - patch.length * patch.stride
     cdef number repeated
     if patch.length <= SHORT_RUN and patch.pitch == patch.length:
         if patch.stride == 0:
             overshoot_runs(data, &patch, 0, buffer)
-        elif patch.stride == sizeof(stored) and patch.run_stride >= patch.length * patch.stride:
+        elif patch.stride == sizeof(stored) and 0 <= gap <= CACHE_LINE:
             overshoot_runs(data, &patch, 1, buffer)
         data = <const stored*>(<const char*>data + (source.runs - patch.runs) * patch.run_stride)
         buffer += (source.runs - patch.runs) * patch.pitch
