@@ -1,9 +1,28 @@
 # (p - q) * G in one pass, for probabilities p, smoothed class ids q, and G in EXTRA.
 
 
+cdef bint subtract_directly(
+    const Job* job, const Tile* tile, const int64_t* labels, const real* table
+) noexcept nogil:
+    """The shortcut for a wide row that needs only scaling, but for its label. True if taken."""
+    cdef const Operand* input = operand_in(job, INPUT)
+    cdef const Operand* grad = operand_in(job, GRAD)
+    if tile.across or job.options[0] != 0 or has(job, EXTRA) or input.data == grad.data:
+        return False
+    if not (has_rows_in_place(input, tile, table) and has_rows_in_place(grad, tile, table)):
+        return False
+    cdef const real* row = <const real*>locate(input, tile.row, 1).data
+    cdef real own = times(table[ROW_FACTOR], row[max(labels[0], 0)] - <real>1)
+    store_scaled(grad, tile, row, table + ROW_FACTOR)
+    write_at_labels(grad, tile.row, 1, labels, &own)
+    return True
+
+
 cdef void subtract_smoothed_labels(
     const Job* job, const Tile* tile, const int64_t* labels, real* table
 ) noexcept nogil:
+    if subtract_directly(job, tile, labels, table):
+        return
     cdef Lookahead ahead = lookahead_past(job, INPUT, tile)
     cdef real[BLOCK] values, incoming
     cdef real[LANES] amount

@@ -100,3 +100,15 @@ def test_a_bad_label_raises_or_spoils_its_own_row(backend, bad, normalization):
 def test_bad_calls(backend, shape, keywords, message):
     with pytest.raises(ValueError, match=message):
         backend.softmax_output_backward(np.ones(shape), np.zeros(2), **keywords)
+
+
+@pytest.mark.parametrize("dtype", arrays.FLOATS[:2], ids=str)
+@pytest.mark.parametrize("classes", [128, 130])
+def test_plain_backward_of_wide_rows(backend, rng, dtype, classes):
+    output, label = rng.random((4, classes)).astype(dtype), np.array([0, -1, classes - 1, classes])
+    wanted = 2 * (output - (np.arange(classes) == label[:, None]))
+    wanted[1], wanted[3] = 0, np.nan
+    options = {"grad_scale": 2, "use_ignore": True, "check": False}
+    for out in None, output:
+        grad = backend.softmax_output_backward(output, label, out=out, **options)
+        np.testing.assert_array_equal(grad, wanted, strict=True)
