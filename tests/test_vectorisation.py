@@ -19,6 +19,7 @@ HOT_LOOPS = {
     "exponentiate": 3,
     "load_logits": 2,
     "store_scaled": 4,
+    "store_less": 4,
     "measure_soft_targets": 1,
     "subtract_coefficients": 1,
     "cap_logits": 1,

@@ -68,16 +68,22 @@ cdef int run_over_classes(Job* job, Goal goal) except -1 nogil:
     if setup.tiling.segments == 1:
         return run_schedule(job, rows, scratch_size)
 
+    # One allocation serves every round, so that none fails after `out` has been written to.
     cdef index tiles = tile_count(job, &setup.tiling)
+    cdef Schedule measuring = schedule_numbered(measure_segment_task, tiles)
+    cdef Schedule writing = schedule_numbered(differentiate_segment_task, tiles)
     cdef index segments = job.groups * job.group_size * (setup.tiling.segments + 1)
-    setup.segment_statistics = allocate(segments * STATISTICS * real_size(job))
-    try:
-        run_schedule(job, schedule_numbered(measure_segment_task, tiles), scratch_size)
-        run_schedule(job, rows, scratch_size)
-        if job.wants & WANTS_GRAD:
-            run_schedule(job, schedule_numbered(differentiate_segment_task, tiles), scratch_size)
-    finally:
-        PyMem_RawFree(setup.segment_statistics)
+    cdef size_t statistics_size = segments * STATISTICS * real_size(job)
+    cdef size_t room = max(
+        workspace_size(job, measuring, scratch_size), workspace_size(job, rows, scratch_size)
+    )
+    setup.segment_statistics = allocate(statistics_size + room)
+    cdef void* workspace = <char*>setup.segment_statistics + statistics_size
+    run_in(workspace, job, measuring, scratch_size)
+    run_in(workspace, job, rows, scratch_size)
+    if job.wants & WANTS_GRAD:
+        run_in(workspace, job, writing, scratch_size)
+    PyMem_RawFree(setup.segment_statistics)
     return 0
 
 

@@ -27,7 +27,7 @@ cdef void measure_soft_targets(
             for i in range(LANES):
                 mass[i] += coefficients[i]
                 spread[i] += times(coefficients[i], origin[i] - logits[i])
-            if line % PLAIN_LINES == PLAIN_LINES - 1:
+            if ends_plain_run(tile, line):
                 add_line(&mass_total[0], &mass_carry[0], &mass[0])
                 add_line(&spread_total[0], &spread_carry[0], &spread[0])
             logits, coefficients = logits + LANES, coefficients + LANES

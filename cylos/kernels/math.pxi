@@ -66,20 +66,21 @@ cdef inline bint exp_underflows(real x) noexcept nogil:
         return x < -708.3964185322641
 
 
-cdef inline real exp_nonpositive(real x) noexcept nogil:
-    """exp(x) for x <= 0."""
+cdef inline real exp_up_to_zero(real x, bint of_gap) noexcept nogil:
     cdef real power
-    cdef real m = split_exp(x, &power, False)
+    cdef real m = split_exp(x, &power, of_gap)
     cdef real result = m * power + power
     return <real>0 if exp_underflows(x) else result
+
+
+cdef inline real exp_nonpositive(real x) noexcept nogil:
+    """exp(x) for x <= 0."""
+    return exp_up_to_zero(x, False)
 
 
 cdef inline real exp_of_gap(real x) noexcept nogil:
     """exp(x) for a rounded difference x <= 0. It may err by 0.2 |x| eps, as x does by 0.5 eps."""
-    cdef real power
-    cdef real m = split_exp(x, &power, True)
-    cdef real result = m * power + power
-    return <real>0 if exp_underflows(x) else result
+    return exp_up_to_zero(x, True)
 
 
 cdef inline real expm1_nonpositive(real x) noexcept nogil:

@@ -11,12 +11,6 @@ cdef void negate_labels(
     cdef Patch whole_row
     cdef index r
     cdef int64_t faults = 0
-    cdef Lookahead scores, grads
-    if tile.across:  # then nearly every cache line holds some row's label
-        scores, grads = lookahead_past(job, INPUT, tile), lookahead_past(job, GRAD, tile)
-        for r in range(min(tile.lines, <index>BLOCK_LINES)):
-            request_line(&scores, sizeof(real))
-            request_line(&grads, sizeof(real))
     if job.wants & WANTS_VALUE:
         read_at_labels(operand_in(job, INPUT), tile.row, tile.rows, labels, table + ROW_LOSS)
     for r in range(tile.rows):

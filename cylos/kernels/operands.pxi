@@ -4,6 +4,7 @@ from libc.stdint cimport uintptr_t
 
 cdef extern from "platform.h" nogil:
     void prefetch(uintptr_t address)
+    void prefetch_to_l2(uintptr_t address)
 
 # Memory that a later step will need, to be requested a line at a time during this one.
 ctypedef struct Lookahead:
@@ -130,9 +131,20 @@ cdef inline Lookahead lookahead_for(const Operand* operand, index position) noex
     return lookahead_at(locate(operand, position, 1).data, LANES * operand.walk.itemsize)
 
 
-cdef inline void request_line(Lookahead* ahead, size_t itemsize) noexcept nogil:
-    """Prefetch a line of items of that size, and move on to the next."""
+cdef inline void request_with(
+    void (*request)(uintptr_t) noexcept nogil, Lookahead* ahead, size_t itemsize
+) noexcept nogil:
     cdef size_t i
     for i in range(LANES * itemsize // CACHE_LINE):
-        prefetch(ahead.address + i * CACHE_LINE)
+        request(ahead.address + i * CACHE_LINE)
     ahead.address += ahead.pitch
+
+
+cdef inline void request_line(Lookahead* ahead, size_t itemsize) noexcept nogil:
+    """Prefetch a line of items of that size, and move on to the next."""
+    request_with(prefetch, ahead, itemsize)
+
+
+cdef inline void request_distant_line(Lookahead* ahead, size_t itemsize) noexcept nogil:
+    """The same, for a line that would crowd the L1 cache long before it is needed."""
+    request_with(prefetch_to_l2, ahead, itemsize)

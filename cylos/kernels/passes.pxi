@@ -87,8 +87,7 @@ cdef void write_tile(
         if job.wants & WANTS_HESSIAN:
             clear_tile(operand_in(job, HESSIAN), tile)
     elif objective_of(job).goal == LOG_SOFTMAX:
-        subtract_log_totals(tile, values, table)
-        store_scaled(operand_in(job, GRAD), tile, values, table + ROW_WEIGHT)
+        store_log_probabilities(operand_in(job, GRAD), tile, values, table)
     elif is_plain(job):
         if has_ids(job):
             find_shortfalls(tile, table, table + PULL)

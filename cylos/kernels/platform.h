@@ -42,8 +42,11 @@ static inline void leave_float_mode(unsigned saved) {
 #endif
 }
 
-/* Takes an integer, since the address may lie beyond the end of its array. */
+/* These take integers, since the address may lie beyond the end of its array. */
 static inline void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
+static inline void prefetch_to_l2(uintptr_t address) {
+    __builtin_prefetch((const void *)address, 0, 2);
+}
 
 /* Stores that must happen are what GCC builds straight-line vector code around. */
 static inline void keep_stores(const void *address) { __asm__("" : : "r"(address) : "memory"); }

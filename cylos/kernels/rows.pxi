@@ -2,6 +2,7 @@
 
 from libc.math cimport NAN
 from libc.stdint cimport INT32_MAX
+from libc.stdlib cimport llabs
 
 cdef extern from "shuffles.h" nogil:
     void gather_line(const void* table, const int* indices, void* line, size_t itemsize)
@@ -91,15 +92,18 @@ cdef inline void copy_at_labels(
 ) noexcept nogil:
     """Copy each row's element at its label. Rows without a label are passed over."""
     cdef Patch rows, one = Patch(NULL, 1, 0, 1, 0, 0)
-    cdef index stride = operand.walk.class_stride, done = 0, r
+    cdef index stride = operand.walk.class_stride, done = 0, r, ahead
     cdef bint is_direct = holds(operand, line)
     cdef char* element
     while done < count:
         rows = locate(operand, start + done, count - done)
+        # Where rows lie this close, the next batch's labels will be in the same cache lines.
+        ahead = LANES * rows.stride if llabs(rows.stride) <= CACHE_LINE else 0
         for r in range(done, done + rows.length):
             if labels[r] < 0:
                 continue
             element = rows.data + (r - done) * rows.stride + labels[r] * stride
+            prefetch(<uintptr_t>element + ahead)
             if is_direct and reads:
                 line[r] = (<real*>element)[0]
             elif is_direct:

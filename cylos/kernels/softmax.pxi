@@ -122,6 +122,11 @@ cdef void shift_infinite_rows(const Tile* tile, real* logits, const real* peaks)
             logits += LANES
 
 
+cdef inline bint ends_plain_run(const Tile* tile, index line) noexcept nogil:
+    """The tile's last line does not: its sums are about to be settled anyway."""
+    return line % PLAIN_LINES == PLAIN_LINES - 1 and line != tile.lines - 1
+
+
 cdef inline void add_line(real* totals, real* carries, real* addends) noexcept nogil:
     """Move a line into compensated sums, leaving zeros."""
     cdef index i
@@ -149,8 +154,8 @@ cdef inline void sum_exponentials(
         for i in range(LANES):
             recent[i] = total[i] = carry[i] = ties[i] = 0
         for line in range(tile.lines):
-            request_line(&first_ahead, sizeof(real))
-            request_line(&second_ahead, sizeof(real))
+            request_distant_line(&first_ahead, sizeof(real))
+            request_distant_line(&second_ahead, sizeof(real))
             for i in range(LANES):
                 e = exp_of_gap(logits[i] - origin[i])
                 if counts_ties:
@@ -161,7 +166,7 @@ cdef inline void sum_exponentials(
                     recent[i] += e
                 if stores:
                     logits[i] = e
-            if line % PLAIN_LINES == PLAIN_LINES - 1:
+            if ends_plain_run(tile, line):
                 add_line(&total[0], &carry[0], &recent[0])
             logits += LANES
         for i in range(LANES):
@@ -202,16 +207,11 @@ cdef inline real log_sum_exp(const real* table) noexcept nogil:
     return table[PEAK] + log1p_finite(table[EXCESS])
 
 
-cdef void subtract_log_totals(const Tile* tile, real* logits, real* table) noexcept nogil:
-    """Turn logits into log-probabilities."""
-    cdef real[LANES] origin, log_total
-    cdef index run, _line, i
-    for i in range(tile.rows):
-        table[ROW_LOSS + i] = log1p_finite(defined_excess(table[PEAK + i], table[EXCESS + i]))
-    for run in range(runs_in(tile)):
-        origins_to_lanes(tile, table + PEAK + run, &origin[0])
-        to_lanes(tile, table + ROW_LOSS + run, &log_total[0])
-        for _line in range(tile.lines):
-            for i in range(LANES):
-                logits[i] = (logits[i] - origin[i]) - log_total[i]
-            logits += LANES
+cdef void store_log_probabilities(
+    const Operand* operand, const Tile* tile, const real* logits, real* table
+) noexcept nogil:
+    cdef index r
+    for r in range(tile.rows):
+        table[ROW_FACTOR + r] = origin_for(table[PEAK + r])
+        table[ROW_LOSS + r] = log1p_finite(defined_excess(table[PEAK + r], table[EXCESS + r]))
+    store_less(operand, tile, logits, table + ROW_FACTOR, table + ROW_LOSS)

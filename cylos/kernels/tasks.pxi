@@ -179,14 +179,26 @@ cdef inline size_t whole_cache_lines(size_t size) noexcept nogil:
     return ceil_div(size, CACHE_LINE) * CACHE_LINE
 
 
-cdef int run_schedule(Job* job, Schedule schedule, size_t scratch_size) except -1 nogil:
-    """Run every task, giving each thread scratch memory of its own."""
-    cdef int threads = max(1, min(job.threads, schedule.tasks)), thread
-    cdef index number, group
-    cdef size_t share = CACHE_LINE + whole_cache_lines(scratch_size)  # a Worker, then its scratch
+cdef inline int threads_for(const Job* job, const Schedule* schedule) noexcept nogil:
+    return max(1, min(job.threads, schedule.tasks))
+
+
+cdef inline size_t share_size(size_t scratch_size) noexcept nogil:
+    """A thread's share of a workspace: a Worker, and then its scratch."""
+    return CACHE_LINE + whole_cache_lines(scratch_size)
+
+
+cdef size_t workspace_size(const Job* job, Schedule schedule, size_t scratch_size) noexcept nogil:
     cdef size_t sums_size = schedule.tasks * sizeof(double) if schedule.pieces > 1 else 0
-    cdef void* memory = allocate(CACHE_LINE + threads * share + sums_size)
-    cdef char* shares = <char*>whole_cache_lines(<uintptr_t>memory)
+    return CACHE_LINE + threads_for(job, &schedule) * share_size(scratch_size) + sums_size
+
+
+cdef void run_in(void* workspace, Job* job, Schedule schedule, size_t scratch_size) noexcept nogil:
+    """Run every task, giving each thread scratch memory of its own."""
+    cdef int threads = threads_for(job, &schedule), thread
+    cdef index number, group
+    cdef size_t share = share_size(scratch_size)
+    cdef char* shares = <char*>whole_cache_lines(<uintptr_t>workspace)
     schedule.piece_sums = <double*>(shares + threads * share)
     for thread in range(threads):
         (<Worker*>(shares + thread * share))[0] = Worker(
@@ -207,5 +219,10 @@ cdef int run_schedule(Job* job, Schedule schedule, size_t scratch_size) except -
     elif job.wants & WANTS_VALUE and job.group_size == 0:
         for group in range(job.groups):
             write_value(job, group, 0)
-    PyMem_RawFree(memory)
+
+
+cdef int run_schedule(Job* job, Schedule schedule, size_t scratch_size) except -1 nogil:
+    cdef void* workspace = allocate(workspace_size(job, schedule, scratch_size))
+    run_in(workspace, job, schedule, scratch_size)
+    PyMem_RawFree(workspace)
     return 0

@@ -1,6 +1,4 @@
-# Moving tiles between arrays and scratch memory.
-
-from libc.string cimport memset
+# Finding tiles in arrays, and reading them into scratch memory.
 
 
 cdef inline Patch no_rows() noexcept nogil:
@@ -70,18 +68,6 @@ cdef void load_across(const Operand* operand, const Tile* part, real* buffer) no
         row += patch.length
 
 
-cdef void store_across(const Operand* operand, const Tile* part, real* buffer) noexcept nogil:
-    cdef index row = 0
-    cdef Patch patch
-    while row < part.rows:
-        patch = tile_patch(operand, part, row)
-        if needs_transposing(operand.walk, &patch):
-            write_transposed(operand, &patch, buffer + row)
-        else:
-            write_patch(operand.walk.dtype, &patch, buffer + row)
-        row += patch.length
-
-
 cdef void load_tile(
     const Operand* operand, const Tile* tile, real* buffer, real padding
 ) noexcept nogil:
@@ -101,80 +87,6 @@ cdef void load_tile(
         patch = classes_at(operand, tile, row_after(operand, &rows, row), 0, tile.classes)
         read_patch(operand.walk.dtype, &patch, buffer)
         buffer += tile.lines * LANES
-
-
-cdef inline void scale_lines(
-    const real* values, index count, const real* factor, Unaliased scaled, index pitch
-) noexcept nogil:
-    cdef index line, i
-    for line in range(count):
-        for i in range(LANES):
-            (<real*>scaled)[line * pitch + i] = times(factor[i], values[line * LANES + i])
-
-
-cdef void store_scaled_across(
-    const Operand* operand, const Tile* tile, const real* values, const real* factors
-) noexcept nogil:
-    cdef real[LANES] factor
-    cdef real[BLOCK] scaled
-    cdef index block, first, pitch
-    cdef real* lines = lines_in_place(operand, tile, &pitch, values)
-    cdef Tile part
-    to_lanes(tile, factors, &factor[0])
-    if lines != NULL:
-        scale_lines(values, tile.lines, &factor[0], lines, pitch)
-        return
-    for block in range(ceil_div(tile.lines, BLOCK_LINES)):
-        first = block * BLOCK_LINES
-        part = part_of(tile, first)
-        scale_lines(values + first * LANES, part.lines, &factor[0], &scaled[0], LANES)
-        store_across(operand, &part, &scaled[0])
-
-
-cdef void store_scaled(
-    const Operand* operand, const Tile* tile, const real* values, const real* factors
-) noexcept nogil:
-    """Write the tile, each row times its factor. A zero factor gives zeros."""
-    cdef real[LANES] factor
-    cdef real[BLOCK] scaled
-    cdef Patch rows = no_rows(), patch
-    cdef index block, r, first, lines, last = tile.classes - LANES
-    cdef char* row
-    if tile.across:
-        store_scaled_across(operand, tile, values, factors)
-        return
-    for r in range(tile.rows):
-        row = row_after(operand, &rows, tile.row + r)
-        fill(&factor[0], LANES, factors[r])
-        if has_rows_in_place(operand, tile, values):
-            row += tile.first_class * sizeof(real)
-            scale_lines(values, tile.lines - 1, &factor[0], row, LANES)
-            scale_lines(values + last, 1, &factor[0], <real*>row + last, 0)
-        else:
-            for block in range(ceil_div(tile.classes, BLOCK)):
-                first = block * BLOCK
-                patch = classes_at(operand, tile, row, first, BLOCK)
-                lines = ceil_div(patch.length, LANES)
-                scale_lines(values + first, lines, &factor[0], &scaled[0], LANES)
-                write_patch(operand.walk.dtype, &patch, &scaled[0])
-        values += tile.lines * LANES
-
-
-cdef void clear_tile(const Operand* operand, const Tile* tile) noexcept nogil:
-    cdef index row = 0, itemsize = operand.walk.itemsize, run
-    cdef float zero = 0
-    cdef Patch patch, singly
-    while row < tile.rows:
-        patch = tile_patch(operand, tile, row)
-        row += patch.length if tile.across else 1
-        if needs_transposing(operand.walk, &patch):
-            patch = as_rows(&patch)
-        for run in range(patch.runs):
-            singly = Patch(patch.data + run * patch.run_stride, 1, 0, patch.length, patch.stride, 0)
-            if patch.stride == itemsize:
-                memset(singly.data, 0, patch.length * itemsize)
-            else:
-                write_patch(operand.walk.dtype, &singly, &zero)
 
 
 cdef Lookahead lookahead_at_tile(const Operand* operand, const Tile* tile) noexcept nogil:
