@@ -1,6 +1,8 @@
 """Turning arguments into arrays that the kernels can read, without copying where possible."""
 
 import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any, TypeAlias
 
@@ -56,6 +58,21 @@ def cupy_module() -> Any:
         return import_module("cupy")
     except ImportError as error:
         raise ImportError("GPU arrays need CuPy: install cylos[cuda12] or cylos[cuda13]") from error
+
+
+def module_of(array: Array) -> Any:
+    """NumPy or CuPy."""
+    return cupy_module() if is_on_gpu(array) else np
+
+
+def device_of(array: Array) -> AbstractContextManager[object]:
+    """A context in which new arrays are on the same device."""
+    return array.device if is_on_gpu(array) else nullcontext()
+
+
+def stand_in(shape: Sequence[int], dtype: object, xp: Any = np) -> Array:
+    """An array of which only the shape and dtype matter, and which takes no memory."""
+    return xp.broadcast_to(xp.zeros((), dtype), shape)
 
 
 def address_of(array: Array) -> int:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cylos import _dtypes
-from cylos._arrays import Array, cupy_module, is_on_gpu
+from cylos._arrays import Array, module_of
 from cylos._batching import Batching
 from cylos._dtypes import Dtype
 from cylos._evaluate import Request, evaluate
@@ -44,7 +44,7 @@ def in_chunks(
     wants: int,
 ) -> tuple[Array, tuple[Array | None, ...]]:
     """Return the value and the layer's gradients. Only those that are wanted mean anything."""
-    xp, dtype = cupy_module() if is_on_gpu(layer.input) else np, layer.dtype
+    xp, dtype = module_of(layer.input), layer.dtype
     samples, classes = layer.input.shape[:-1], layer.weight.shape[0]
     # A leading axis lets even a single sample be indexed by arrays.
     input, per_row = layer.input[None], _per_row_arrays(xp, arrays, samples, reduction)

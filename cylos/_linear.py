@@ -1,13 +1,10 @@
 """linear_cross_entropy: its definition, and the checks on its arguments."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple, Unpack
 
-import numpy as np
-
 from cylos import _dtypes
-from cylos._arrays import Array, as_array, cupy_module, is_on_gpu
+from cylos._arrays import Array, as_array, device_of, is_on_gpu, module_of, stand_in
 from cylos._batching import Batching
 from cylos._chunked_logits import Layer, in_chunks
 from cylos._evaluate import Request, arguments_of, evaluate, find_denominator
@@ -36,7 +33,7 @@ def _evaluate(call: _Call, batching: Batching, wants: int) -> Any:
     if reduction == "mean":
         arrays.setdefault("denominator", total)
     try:
-        with layer.input.device if is_on_gpu(layer.input) else nullcontext():
+        with device_of(layer.input):
             value, grads = in_chunks(layer, entropy, arrays, reduction, check, wants)
     except ValueError as in_chunk:
         try:  # to name a bad probability by its place in the whole target
@@ -88,8 +85,11 @@ def linear_cross_entropy(
     (np.float64(0.6931), [[1.0, -0.5], [0.0, 0.0]], [[0.5, 1.0], [-0.5, -1.0]], None)
     """
     layer = _checked_layer(input, linear_weight, linear_bias)
+    with device_of(layer.input):
+        shape = (*layer.input.shape[:-1], layer.weight.shape[0])
+        logits = stand_in(shape, layer.dtype, module_of(layer.input))
     entropy = type(cross_entropy)._define(
-        _stand_in_for_logits(layer),
+        logits,
         target,
         axis=-1,
         weight=weight,
@@ -129,14 +129,6 @@ def _checked_layer(input: Array, weight: Array, bias: Array | None) -> Layer:
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"linear_bias has shape {bias.shape}, expected {weight.shape[:1]}")
     return Layer(input, weight, bias)
-
-
-def _stand_in_for_logits(layer: Layer) -> Array:
-    shape = (*layer.input.shape[:-1], layer.weight.shape[0])
-    if not is_on_gpu(layer.input):
-        return np.broadcast_to(np.zeros((), layer.dtype), shape)
-    with layer.input.device:
-        return cupy_module().broadcast_to(cupy_module().zeros((), layer.dtype), shape)
 
 
 def _check_scales(arrays: dict[str, Array], reduction: str) -> None:

@@ -14,11 +14,16 @@ from cylos._arrays import is_dask_array
 def real_number(name: str, value: Any) -> float:
     if type(value) is float:
         return value
-    if not isinstance(value, int):
-        array = np.asarray(None if is_dask_array(value) else value)  # which would be computed
-        if array.ndim != 0 or not _dtypes.is_real(array.dtype):
-            raise TypeError(f"{name} is {value!r}, expected a real number")
+    if not (isinstance(value, int) or _is_real_scalar(value)):
+        raise TypeError(f"{name} is {value!r}, expected a real number")
     return float(value)
+
+
+def _is_real_scalar(value: object) -> bool:
+    if is_dask_array(value):  # converting it would compute it
+        return False
+    array = np.asarray(value)
+    return array.ndim == 0 and _dtypes.is_real(array.dtype)
 
 
 def positive(name: str, value: object) -> float:
@@ -36,7 +41,7 @@ def non_negative(name: str, value: object) -> float:
 
 
 def finite(name: str, value: object, least: float = -math.inf) -> float:
-    number = value if type(value) is float else real_number(name, value)
+    number = real_number(name, value)
     if not (math.isfinite(number) and number >= least):
         kind = "number" if least == -math.inf else f"number of at least {least:g}"
         raise ValueError(f"{name} is {number}, expected a finite {kind}")
@@ -44,7 +49,7 @@ def finite(name: str, value: object, least: float = -math.inf) -> float:
 
 
 def fraction(name: str, value: object) -> float:
-    number = value if type(value) is float else real_number(name, value)
+    number = real_number(name, value)
     if not 0 <= number <= 1:
         raise ValueError(f"{name} is {number}, expected a number in [0, 1]")
     return number

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cylos._arrays import Array, as_array
+from cylos._arrays import Array, as_array, stand_in
 from cylos._dask._axes import Placement
 from cylos._dtypes import Dtype
 from cylos._execute import Preparer, execute
@@ -50,7 +50,7 @@ class BlockTask:
 
     def _stand_in(self, name: str, region: Region) -> Array:
         shape = [part.stop - part.start for part in self._part(name, region)]
-        return np.broadcast_to(np.zeros((), self.unread[name].newbyteorder("=")), shape)
+        return stand_in(shape, self.unread[name].newbyteorder("="))
 
     def _in_whole_array(self, message: str, region: Region) -> str:
         """Move the index that an error names from the chunk to the whole argument."""
