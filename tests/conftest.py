@@ -1,3 +1,4 @@
+import os
 import sys
 from importlib import import_module
 
@@ -59,7 +60,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         on_cpu = metafunc.config.getoption("backend") == "cpu"
-        variants = _cpu.SIMD_LEVELS if on_cpu else ["low_limits", "real_limits"]
+        levels = [_cpu.SIMD_LEVEL] if os.environ.get("CYLOS_SIMD") else _cpu.SIMD_LEVELS
+        variants = levels if on_cpu else ["low_limits", "real_limits"]
         metafunc.parametrize("backend", variants, indirect=True)
 
 
