@@ -1,13 +1,14 @@
 """Build the extension modules: the kernels once for each SIMD level, and the runtime probe."""
 
-import os
+import copy
+import subprocess
+import sys
 import sysconfig
 import tempfile
 import warnings
 from pathlib import Path
 
 import numpy as np
-from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
@@ -36,23 +37,21 @@ OPTIONAL_FLAGS = [
 DIRECTIVES = {"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True}
 
 
-def extension(name: str, source: str, flags: list[str]) -> list[Extension]:
-    module = Extension(
+def extension(name: str, source: str, flags: list[str]) -> Extension:
+    return Extension(
         f"cylos.{name}",
         [source],
         include_dirs=["cylos/kernels", np.get_include()],
-        depends=[str(header) for header in Path("cylos/kernels").glob("*.h")],
+        depends=[str(part) for part in sorted(Path("cylos/kernels").rglob("*.*"))],
         define_macros=MACROS,
         extra_compile_args=FLAGS + flags,
     )
-    # A folder each, or the levels would share one C file and one object file.
-    return cythonize([module], build_dir=f"build/{name}", compiler_directives=DIRECTIVES)
 
 
 class BuildExtensions(build_ext):
     def finalize_options(self) -> None:
         super().finalize_options()
-        self.parallel = self.parallel or os.cpu_count()
+        self.parallel = self.parallel or len(self.extensions)
 
     def accepts(self, flag: str, program: str = "int main(void) { return 0; }") -> bool:
         with tempfile.TemporaryDirectory() as folder:
@@ -78,9 +77,18 @@ class BuildExtensions(build_ext):
             module.extra_link_args += openmp
         super().build_extensions()
 
+    def build_extension(self, module: Extension) -> None:
+        """Run Cython here, so that the levels are translated at once, and each to its own file."""
+        translated = copy.copy(module)
+        translated.sources = [str(Path(self.build_temp, f"{module.name}.c"))]
+        self.mkpath(self.build_temp)
+        options = [f"--directive={name}={value}" for name, value in DIRECTIVES.items()]
+        options += ["--module-name", module.name, "--output-file", *translated.sources]
+        subprocess.run([sys.executable, "-m", "cython", *options, *module.sources], check=True)
+        super().build_extension(translated)
 
-modules = []
-for level, level_flags in LEVELS.items():
-    modules += extension(f"_kernels_{level}", "cylos/_kernels.pyx", level_flags)
-modules += extension("_runtime", "cylos/_runtime.pyx", [])
-setup(ext_modules=modules, cmdclass={"build_ext": BuildExtensions})
+
+if __name__ == "__main__":
+    modules = [extension(f"_kernels_{x}", "cylos/_kernels.pyx", LEVELS[x]) for x in LEVELS]
+    modules.append(extension("_runtime", "cylos/_runtime.pyx", []))
+    setup(ext_modules=modules, cmdclass={"build_ext": BuildExtensions})
