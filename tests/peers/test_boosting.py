@@ -1,11 +1,9 @@
 """Training with the real boosters, through both of their APIs."""
 
 import pickle
-import re
 import runpy
 from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 
 import lightgbm
 import numpy as np
@@ -18,8 +16,7 @@ from sklearn.model_selection import GridSearchCV
 import cylos
 from cylos._loss import SecondOrderLoss
 from cylos.boosting import LightGBMObjective, XGBoostObjective
-
-ROOT = Path(__file__).parents[2]
+from tests.support.pages import ROOT, run_page
 
 
 @dataclass
@@ -313,10 +310,7 @@ def test_estimators_clone_search_and_pickle(make):
 
 
 def test_the_docs_run():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/boosting.md").read_text(), re.DOTALL)
-    names = {}
-    for block in blocks:
-        exec(block, names)
+    names = run_page("boosting.md")
     assert (names["y_test"] < names["upper"]).mean() == pytest.approx(0.9, abs=0.1)
     assert (names["probabilities"].argmax(axis=1) == names["labels"]).mean() > 0.95
 

@@ -1,12 +1,10 @@
 """What is read, when and on how many threads, on the threaded scheduler and on a cluster."""
 
 import contextlib
-import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import dask
 import dask.array as da
@@ -18,9 +16,9 @@ from dask.distributed import Client, LocalCluster
 import cylos
 from benchmarks.catalogue import LOSSES
 from cylos._dask import _tasks
+from tests.support.pages import ROOT, run_page
 from tests.support.reference import expected
 
-ROOT = Path(__file__).parents[2]
 RNG = np.random.default_rng(0)
 LOGITS, LABELS = RNG.standard_normal((24, 5)), RNG.integers(0, 5, 24)
 WANT = expected("cross_entropy", LOGITS, LABELS)
@@ -222,11 +220,7 @@ def test_cylos_does_not_import_dask():
 
 
 def test_the_docs_page_runs():
-    names = {}
-    exec(
-        "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/dask.md").read_text(), re.S)),
-        names,
-    )
+    names = run_page("dask.md")
     want = expected("cross_entropy", *dask.compute(names["logits"], names["labels"]))
     want.value.check(names["value"])
     want.value.check(names["loss"])

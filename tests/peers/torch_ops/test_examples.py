@@ -1,23 +1,17 @@
 """The code in the docs and the example run, and give what they claim."""
 
-import re
 import runpy
-from pathlib import Path
 
 import pytest
 
 import cylos.torch
-
-ROOT = Path(__file__).parents[3]
-PAGE = (ROOT / "docs/torch.md").read_text()
+from tests.support.pages import PAGES, ROOT, run_page
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # the compiler's imports
 def test_the_page_runs_and_names_everything():
-    blocks = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    exec("".join(blocks), {})  # they hold their own assertions
-    assert blocks
-    assert [name for name in cylos.torch.__all__ if f"`{name}`" not in PAGE] == []
+    assert "grads" in run_page("torch.md")  # the blocks hold their own assertions
+    assert [name for name in cylos.torch.__all__ if f"`{name}`" not in PAGES["torch.md"]] == []
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

@@ -1,0 +1,20 @@
+"""The docs' pages, and the code in them."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+# Their code needs other libraries, so tests/peers runs it. That of the others is doctests.
+SCRIPTS = ["boosting.md", "dask.md", "torch.md"]
+
+
+def code_blocks(name):
+    return re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL)
+
+
+def run_page(name):
+    """Run a page's blocks as one script, and return its variables."""
+    variables = {}
+    exec("".join(code_blocks(name)), variables)
+    return variables
