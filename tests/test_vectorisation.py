@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from cylos import _cpu
-from tests.support.disassembly import functions_of, innermost_loops
+from tests.support.disassembly import functions_of, innermost_loops, is_built_by_clang
 
 REGISTERS = {"baseline": "xmm", "avx2": "ymm", "avx512": "zmm"}
 ARITHMETIC = r"v?(add|sub|mul|div|sqrt|max|min|u?comi|cmp\w*|fn?m(add|sub)\d+)"
@@ -40,6 +40,8 @@ def count(loop, pattern):
 
 @pytest.mark.parametrize("name", HOT_LOOPS)
 def test_hot_loops_use_the_widest_vectors(level, c_type, name):
+    if is_built_by_clang(level):
+        pytest.skip("clang inlines these functions, and lays out their loops in its own way")
     packed = rf"{ARITHMETIC}p{'s' if c_type == 'float' else 'd'} .*%{REGISTERS[level]}"
     # By its name's start, since a function's helpers may or may not be inlined into it.
     found = [f for (n, t), f in functions_of(level).items() if n.startswith(name) and t == c_type]

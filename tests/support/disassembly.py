@@ -5,16 +5,25 @@ import subprocess
 from collections import defaultdict
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 _FUNCTION = re.compile(r"<__pyx_fuse_([01])__pyx_f_\w+?_kernels_[a-z0-9]+_(\w+)[.\w]*>:")
 _INSTRUCTION = re.compile(r" *([0-9a-f]+):\t(.*)")
 _JUMP = re.compile(r"j\w+ +([0-9a-f]+) ")
 
 
+def _module_path(level):
+    return Path(find_spec(f"cylos._kernels_{level}").origin)
+
+
+def is_built_by_clang(level):
+    return b"clang version" in _module_path(level).read_bytes()
+
+
 @cache
 def functions_of(level):
     """Return each fused function's addresses and instructions, by its name and C type."""
-    command = ["objdump", "-d", "--no-show-raw-insn", find_spec(f"cylos._kernels_{level}").origin]
+    command = ["objdump", "-d", "--no-show-raw-insn", _module_path(level)]
     functions, current = defaultdict(list), []
     for line in subprocess.check_output(command, text=True).splitlines():
         if found := _FUNCTION.search(line):

@@ -1,0 +1,148 @@
+"""Build cylos in other ways than gcc's on this processor, and run its tests on each build.
+
+It needs Debian 12, for Python 3.11 on aarch64, and these of its packages: clang, libomp-dev,
+gcc-aarch64-linux-gnu and qemu-user.
+"""
+
+import argparse
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from . import debian_root
+
+ROOT = Path(__file__).parents[1]
+SUITE = ["tests", "--ignore=tests/peers", "--ignore=tests/gpu"]
+# What an emulator gets through in a few minutes.
+CORE = [
+    f"tests/conformance/test_{name}.py"
+    for name in ("hard_cases", "recorded", "values", "properties", "softmax", "arithmetic")
+]
+SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+# Apple's clang refuses the flag in this way.
+CLANG_WITHOUT_OPENMP = """
+case " $* " in *" -fopenmp "*) echo "unsupported option '-fopenmp'" >&2; exit 1;; esac
+exec clang "$@"
+"""
+
+
+class Copy:
+    """A copy of the checkout, and the Python that runs in it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.python, self.environment = folder, [sys.executable], dict(os.environ)
+        listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+        for name in subprocess.check_output(listing, cwd=ROOT, text=True).splitlines():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+
+    def output(self, *arguments: str, **environment: str) -> str:
+        done = subprocess.run(
+            [*self.python, *arguments],
+            cwd=self.folder,
+            env=self.environment | environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        if done.returncode != 0:
+            raise SystemExit(f"{done.stdout}\n{shlex.join(arguments)} failed in {self.folder}")
+        return done.stdout
+
+    def build(self, compiler: str, **environment: str) -> str:
+        command = "setup.py", "build_ext", "--inplace"
+        return self.output(*command, CC=compiler, LDSHARED=f"{compiler} -shared", **environment)
+
+    def script(self, commands: str) -> str:
+        path = self.folder / "script"
+        path.write_text(f"#!/bin/sh\n{commands}")
+        path.chmod(0o755)
+        return str(path)
+
+    def test(self, arguments: Sequence[str]) -> str:
+        return self.output("-m", "pytest", "-q", *arguments).splitlines()[-1]
+
+    def expect(self, fact: str) -> None:
+        report = self.output("-m", "cylos")
+        if fact not in report:
+            raise SystemExit(f"{report}\nexpected {fact!r} in the report")
+
+
+def clang(copy: Copy) -> str:
+    copy.build("clang")
+    copy.expect("libomp")
+    return copy.test(["-n=auto", *SUITE])
+
+
+def serial(copy: Copy) -> str:
+    if "cylos will use one thread" not in copy.build(copy.script(CLANG_WITHOUT_OPENMP)):
+        raise SystemExit("the build gave no warning that it lacks OpenMP")
+    copy.expect("built without OpenMP")
+    copy.environment["CYLOS_SIMD"] = "baseline"  # which is all that Apple's processors get
+    return copy.test(["-n=auto", *SUITE])
+
+
+def no_avx(copy: Copy) -> str:
+    for module in ROOT.glob("cylos/*.so"):
+        shutil.copy(module, copy.folder / "cylos")
+    copy.python = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable]
+    copy.expect("baseline (available: baseline)")
+    return copy.test(CORE)
+
+
+def aarch64(copy: Copy) -> str:
+    root = copy.folder / "aarch64"
+    debian_root.unpack("arm64", ["python3.11", "libpython3.11-dev", "libgomp1", "libstdc++6"], root)
+    wheels = ["--platform=manylinux_2_28_aarch64", "--platform=manylinux2014_aarch64"]
+    wheels += ["--python-version=3.11", "--only-binary=:all:", f"--target={root}/site"]
+    copy.output("-m", "pip", "install", *wheels, "numpy", "--group=test")
+    headers = "usr/include/python3.11", "usr/include", "site/numpy/_core/include"
+    copy.build(
+        "aarch64-linux-gnu-gcc",
+        CFLAGS=" ".join(f"-I{root / folder}" for folder in headers),
+        SETUPTOOLS_EXT_SUFFIX=".cpython-311-aarch64-linux-gnu.so",
+        _PYTHON_HOST_PLATFORM="linux-aarch64",
+    )
+    copy.python = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", str(root)]
+    copy.python.append(f"{root}/usr/bin/python3.11")
+    copy.environment["PYTHONPATH"] = f"{root}/site"
+    copy.expect("baseline (available: baseline)")
+    return copy.test(CORE)
+
+
+def sanitizers(copy: Copy) -> str:
+    copy.build(copy.script(f'exec gcc "$@" -O1 -g1 {SANITIZERS}'))
+    libraries = (
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    )
+    # Any report ends the process. Python frees little at exit, so leaks are measured elsewhere.
+    copy.environment |= {
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
+        "PYTHONMALLOC": "malloc",
+    }
+    return copy.test(["-n=auto", *SUITE, "--ignore=tests/test_vectorisation.py"])
+
+
+CHECKS: dict[str, Callable[[Copy], str]] = {
+    check.__name__: check for check in (clang, serial, no_avx, aarch64, sanitizers)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checks", nargs="*", metavar="|".join(CHECKS), help="all by default")
+    for name in parser.parse_args().checks or CHECKS:
+        folder = Path(tempfile.mkdtemp(prefix=f"cylos-{name}-"))
+        print(f"{name}: {CHECKS[name](Copy(folder))}", flush=True)
+        shutil.rmtree(folder)  # a failure leaves it, to be looked into
+
+
+if __name__ == "__main__":
+    main()
