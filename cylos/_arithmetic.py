@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from cylos import _dtypes
 from cylos._arrays import Array, as_array
 from cylos._dtypes import Dtype
 from cylos._execute import Prepared, execute
+from cylos._options import is_scalar, shown
 from cylos._plan import WANTS_VALUE, Plan, Slot, Space, plan_walks
 from cylos._results import new_result, outs_for, result_or_out
-from cylos._views import View, memory_order
+from cylos._views import Shape, View, memory_order
 
 _TENSORS = {"input": Slot.INPUT, "tensor1": Slot.TARGET, "tensor2": Slot.EXTRA}
 _PYTHON_SCALARS = (bool, int, float, complex)
@@ -73,47 +75,64 @@ def _promote(kernel: str, *kinds: Dtype | type) -> Dtype:
     for name, kind in zip(_TENSORS, kinds, strict=True):
         if not isinstance(kind, type) and not _dtypes.is_number(kind):
             raise TypeError(f"{name} has dtype {kind}, expected numbers")
-    dtype: Dtype = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
+    try:
+        dtype: Dtype = np.result_type(*(k() if isinstance(k, type) else k for k in kinds))
+    except TypeError:
+        names = (k.__name__ if isinstance(k, type) else k for k in kinds)
+        found = ", ".join(f"{kind} for {name}" for name, kind in zip(_TENSORS, names, strict=True))
+        raise TypeError(f"dtypes are {found}, expected them to promote to one") from None
     if dtype.kind == "b" or (kernel == "addcdiv" and _dtypes.is_integer(dtype)):
-        raise TypeError(f"{kernel}'s arrays promote to {dtype}, expected one of them to be a float")
-    _dtypes.float_dtype("the result", dtype)  # refuses long double
+        raise TypeError(
+            f"input, tensor1 and tensor2 promote to {dtype}, expected one of them to be a float"
+        )
+    for name, kind in zip(_TENSORS, kinds, strict=True):
+        if not isinstance(kind, type):
+            _dtypes.float_dtype(name, kind)  # refuses long double
     return dtype.newbyteorder("=")
 
 
 def _scalar_array(name: str, scalar: complex, dtype: Dtype) -> Array:
     try:
-        return np.asarray(scalar, dtype)
-    except OverflowError as error:
-        raise ValueError(f"{name} is {scalar}, expected a value that {dtype} holds") from error
+        with np.errstate(over="ignore"):  # a float becomes inf, as it does in the kernels
+            return np.asarray(scalar, dtype)
+    except (OverflowError, TypeError) as error:  # bfloat16 raises the second
+        raise ValueError(
+            f"{name} is {shown(scalar)}, expected a value that {dtype} holds"
+        ) from error
 
 
 def _coefficient(value: Any, dtype: Dtype) -> Array:
     if type(value) is float and dtype.kind == "f":
         return np.asarray(value)
     if type(value) not in _PYTHON_SCALARS:
-        array = np.asarray(value)
-        if array.ndim != 0 or not _dtypes.is_number(array.dtype):
-            raise TypeError(f"value is {value!r}, expected a number")
-        value = array.item()
+        if not is_scalar(value, _dtypes.is_number):
+            raise TypeError(f"value is {shown(value)}, expected a number")
+        value = np.asarray(value).item()
     if dtype.kind == "c":
-        return np.asarray(value, np.complex128)
+        return _scalar_array("value", value, np.dtype(np.complex128))
     if isinstance(value, complex):
         raise TypeError(f"value is {value}, expected a real number for arrays of {dtype}")
     if not _dtypes.is_integer(dtype):
-        return np.asarray(value, np.float64)
+        return _scalar_array("value", value, _dtypes.FLOAT64)
     if value % 1 != 0:
         raise ValueError(f"value is {value}, expected a whole number for arrays of {dtype}")
     return np.asarray(int(value) % 2**64, np.uint64)
 
 
+def _broadcast_shape(views: Mapping[str, View]) -> Shape:
+    """np.broadcast_shapes would fail beyond 32 axes."""
+    axes = zip_longest(*(views[name].shape[::-1] for name in _TENSORS), fillvalue=1)
+    lengths = [set(axis) - {1} or {1} for axis in axes]
+    if any(len(different) > 1 for different in lengths):
+        found = ", ".join(f"{views[name].shape} for {name}" for name in _TENSORS)
+        raise ValueError(f"shapes are {found}, expected them to broadcast together")
+    return tuple(length for (length,) in reversed(lengths))
+
+
 def _prepare(
     views: Mapping[str, View], outs: Mapping[str, View], kernel: str, dtype: Dtype
 ) -> Prepared:
-    try:
-        shape = np.broadcast_shapes(*(view.shape for view in views.values()))
-    except ValueError:
-        found = ", ".join(f"{views[name].shape} for {name}" for name in _TENSORS)
-        raise ValueError(f"shapes are {found}, expected them to broadcast together") from None
+    shape = _broadcast_shape(views)
     operands = {
         slot: views[name].broadcast_to(shape, "the result's shape")
         for name, slot in (_TENSORS | {"coefficient": Slot.WEIGHT}).items()

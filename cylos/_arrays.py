@@ -53,6 +53,13 @@ def is_dask_array(value: object) -> bool:
     return dask_array is not None and isinstance(value, dask_array.Array)
 
 
+def is_masked(value: object) -> bool:
+    masked = sys.modules.get("numpy.ma")
+    if masked is None or not isinstance(value, masked.MaskedArray):
+        return False
+    return value.dtype.names is None and bool(masked.is_masked(value))  # it fails on records
+
+
 def cupy_module() -> Any:
     try:
         return import_module("cupy")
@@ -82,8 +89,7 @@ def address_of(array: Array) -> int:
 def _refuse_unsupported(name: str, value: Any) -> None:
     if value is None:
         raise TypeError(f"{name} is None, expected an array")
-    masked = sys.modules.get("numpy.ma")
-    if masked is not None and masked.is_masked(value):
+    if is_masked(value):
         raise TypeError(
             f"{name} has masked entries, expected a plain array: "
             "pass its .data, with sample_weight=~mask"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cylos import _options
+from cylos import _dtypes, _options
 from cylos._arrays import Array, DaskArrayError, as_array
 from cylos._batching import Batching
 from cylos._execute import execute
@@ -98,5 +98,11 @@ def arguments_of(
 
 
 def checked_denominator(given: Array) -> Array:
-    _options.non_negative("denominator", given.min() if given.size else 0)
+    """Check the values. Its dtype and shape are checked with those of the other arrays."""
+    if given.ndim == 0 and _dtypes.is_real(given.dtype):
+        _options.non_negative("denominator", given)
+    elif given.size and _dtypes.is_real(given.dtype):
+        distinct = given[tuple(slice(None if stride else 1) for stride in given.strides)]
+        with np.errstate(invalid="ignore"):  # bfloat16 warns of NaN
+            _options.non_negative("denominator", distinct.min())
     return given

@@ -11,7 +11,7 @@ from cylos._dtypes import Dtype
 from cylos._out import check_out
 from cylos._plan import Launcher, Plan
 from cylos._results import RESULT_NAMES, Result
-from cylos._views import Shape, View, without
+from cylos._views import Shape, View, require_countable, without
 
 
 class Prepared(NamedTuple):
@@ -105,6 +105,7 @@ def _program_for(
     views = {name: View(name, a.dtype, a.shape, a.strides) for name, a in arrays.items()}
     outs = {name: views.pop(name) for name in RESULT_NAMES if name in views}
     prepared = prepare(views, outs, *settings)
+    require_countable(f"{next(iter(views))}, as broadcast,", prepared.main.space.shape)
     screen, shares, main = (
         [(plan, backend.launcher(plan))] if plan else []
         for plan in (prepared.screen, prepared.shares, prepared.main)

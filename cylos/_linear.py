@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Unpack
 
+import numpy as np
+
 from cylos import _dtypes
 from cylos._arrays import Array, as_array, device_of, is_on_gpu, module_of, stand_in
 from cylos._batching import Batching
@@ -11,7 +13,9 @@ from cylos._evaluate import Request, arguments_of, evaluate, find_denominator
 from cylos._loss import Loss, P, Weighing, new_loss
 from cylos._multiclass import cross_entropy
 from cylos._plan import WANTS_GRAD, WANTS_VALUE
-from cylos._views import View, require_real
+from cylos._views import View, require_countable, require_real
+
+_MOST_AXES = 63  # the chunks add one, and NumPy has 64
 
 
 class _CommonWithoutOut(Weighing, total=False):
@@ -33,7 +37,8 @@ def _evaluate(call: _Call, batching: Batching, wants: int) -> Any:
     if reduction == "mean":
         arrays.setdefault("denominator", total)
     try:
-        with device_of(layer.input):
+        # Infinities and NaN pass through the products silently, as through the kernels.
+        with device_of(layer.input), np.errstate(all="ignore"):
             value, grads = in_chunks(layer, entropy, arrays, reduction, check, wants)
     except ValueError as in_chunk:
         try:  # to name a bad probability by its place in the whole target
@@ -85,8 +90,9 @@ def linear_cross_entropy(
     (np.float64(0.6931), [[1.0, -0.5], [0.0, 0.0]], [[0.5, 1.0], [-0.5, -1.0]], None)
     """
     layer = _checked_layer(input, linear_weight, linear_bias)
+    shape = (*layer.input.shape[:-1], layer.weight.shape[0])
+    require_countable("input @ linear_weight.T", shape)
     with device_of(layer.input):
-        shape = (*layer.input.shape[:-1], layer.weight.shape[0])
         logits = stand_in(shape, layer.dtype, module_of(layer.input))
     entropy = type(cross_entropy)._define(
         logits,
@@ -113,6 +119,7 @@ def _checked_layer(input: Array, weight: Array, bias: Array | None) -> Layer:
     require_real({name: _view(name, array) for name, array in arrays.items()})
     for name, array in arrays.items():
         _dtypes.float_dtype(name, array.dtype)
+        require_countable(name, array.shape)
     if any(map(is_on_gpu, arrays.values())):
         from cylos.gpu._backend import backend_for
 
@@ -121,6 +128,8 @@ def _checked_layer(input: Array, weight: Array, bias: Array | None) -> Layer:
     input, weight, bias = arrays["input"], arrays["linear_weight"], arrays.get("linear_bias")
     if input.ndim == 0:
         raise ValueError("input has shape (), expected an axis of features")
+    if input.ndim > _MOST_AXES:
+        raise ValueError(f"input has {input.ndim} axes, expected at most {_MOST_AXES}")
     if weight.ndim != 2 or weight.shape[0] == 0 or weight.shape[1] != input.shape[-1]:
         raise ValueError(
             f"linear_weight has shape {weight.shape}, expected (C, {input.shape[-1]}): "

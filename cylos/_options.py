@@ -2,28 +2,43 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from cylos import _dtypes
-from cylos._arrays import is_dask_array
+from cylos._arrays import is_dask_array, is_masked
+
+# Python may refuse to print a longer integer, and errors print their options.
+_MOST_BITS = 2048
+
+
+def shown(value: object) -> str:
+    try:
+        return repr(value)
+    except ValueError:
+        return f"a huge {type(value).__name__}"
 
 
 def real_number(name: str, value: Any) -> float:
     if type(value) is float:
         return value
-    if not (isinstance(value, int) or _is_real_scalar(value)):
-        raise TypeError(f"{name} is {value!r}, expected a real number")
-    return float(value)
+    if not (isinstance(value, int) or is_scalar(value, _dtypes.is_real)):
+        raise TypeError(f"{name} is {shown(value)}, expected a real number")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is {shown(value)}, expected a value that float64 holds") from None
 
 
-def _is_real_scalar(value: object) -> bool:
-    if is_dask_array(value):  # converting it would compute it
+def is_scalar(value: object, accepts: Callable[[_dtypes.Dtype], bool]) -> bool:
+    # Converting a Dask array would compute it, and converting a ragged list raises.
+    if is_dask_array(value) or is_masked(value) or isinstance(value, list | tuple | range):
         return False
     array = np.asarray(value)
-    return array.ndim == 0 and _dtypes.is_real(array.dtype)
+    return array.ndim == 0 and accepts(array.dtype)
 
 
 def positive(name: str, value: object) -> float:
@@ -56,16 +71,23 @@ def fraction(name: str, value: object) -> float:
 
 
 def optional_integer(name: str, value: Any) -> int | None:
-    if value is None or type(value) is int:
+    if value is None or (type(value) is int and value.bit_length() <= _MOST_BITS):
         return value
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} is {value!r}, expected an integer or None")
-    return operator.index(value)
+    if not (isinstance(value, bool) or is_masked(value)):
+        with suppress(TypeError):  # every array has __index__, but few are integers
+            return _printable(name, operator.index(value))
+    raise TypeError(f"{name} is {shown(value)}, expected an integer or None")
+
+
+def _printable(name: str, integer: int) -> int:
+    if integer.bit_length() > _MOST_BITS:
+        raise ValueError(f"{name} has {integer.bit_length()} bits, expected at most {_MOST_BITS}")
+    return integer
 
 
 def whole_number(name: str, value: object) -> int:
-    if isinstance(value, int | np.integer):
-        return int(value)
+    if isinstance(value, int | np.integer) and not isinstance(value, np.timedelta64):
+        return _printable(name, int(value))
     number = real_number(name, value)
     if not number.is_integer():
         raise ValueError(f"{name} is {number}, expected a whole number")
@@ -74,11 +96,13 @@ def whole_number(name: str, value: object) -> int:
 
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} is {value!r}, expected True or False")
+        raise TypeError(f"{name} is {shown(value)}, expected True or False")
     return bool(value)
 
 
 def choice(name: str, value: object, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, choices))}")
+        raise ValueError(
+            f"{name} is {shown(value)}, expected one of {', '.join(map(repr, choices))}"
+        )
     return value

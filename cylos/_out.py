@@ -17,10 +17,10 @@ def check_out(out: Array, arguments: Mapping[str, Array], may_be: Collection[str
     if not isinstance(out, np.ndarray):
         kind = "Dask array" if is_dask_array(out) else type(out).__name__
         raise TypeError(f"out is a {kind}, expected a NumPy or CuPy array")
+    if _overlaps_itself(out):  # first, since np.broadcast_arrays' results warn of the next test
+        raise ValueError(f"out has strides {out.strides}, expected elements that do not overlap")
     if not out.flags.writeable:
         raise ValueError("out is read-only, expected a writable array")
-    if _overlaps_itself(out):
-        raise ValueError(f"out has strides {out.strides}, expected elements that do not overlap")
     in_place = False
     for name, array in arguments.items():
         array = _footprint(array)

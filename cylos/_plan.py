@@ -14,12 +14,15 @@ from typing import Any, NamedTuple
 
 from cylos import _dtypes
 from cylos._dtypes import Dtype
+from cylos._results import argument_name
 from cylos._views import Shape, View
 
 # Which results a call wants. A call that wants neither only checks its arguments.
 WANTS_VALUE = 1
 WANTS_GRAD = 2
 WANTS_HESSIAN = 4  # its diagonal, and only with the gradient
+
+_MOST_AXES = 32  # of a walk, in the kernels
 
 Bounds = tuple[float, float]
 
@@ -112,6 +115,11 @@ def plan_walks(
         strides = view.all_strides
         axes = space.kept if slot in _PER_GROUP else space.kept + space.summed
         merged = _merge((space.shape[axis], strides[axis]) for axis in reversed(axes))
+        if len(merged) > _MOST_AXES:
+            raise ValueError(
+                f"{argument_name(view.name)} has {len(merged)} axes that do not merge, "
+                f"expected at most {_MOST_AXES}"
+            )
         class_stride = 0 if space.class_axis is None else strides[space.class_axis]
         limits = bounds.get(view.name) if bounds else None
         walks.append(Walk(view.name, slot, view.dtype, merged, class_stride, limits))

@@ -1,6 +1,7 @@
 """Array layouts without their data. Broadcasting here is arithmetic on strides."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import NamedTuple, Self, TypeVar
 
 from cylos._dtypes import Dtype, is_real
@@ -8,6 +9,10 @@ from cylos._dtypes import Dtype, is_real
 Shape = tuple[int, ...]
 
 T = TypeVar("T")
+
+_MOST_AXES = 64  # NumPy's limit
+# Below this, a result's bytes fit 63 bits, and so do a fault's position and slot together.
+_TOO_MANY_ELEMENTS = 2**59
 
 
 def without(items: tuple[T, ...], axis: int | None) -> tuple[T, ...]:
@@ -75,6 +80,14 @@ def dense_strides(shape: Shape, order: Sequence[int], itemsize: int) -> Shape:
         strides[axis] = itemsize
         itemsize *= shape[axis]
     return tuple(strides)
+
+
+def require_countable(what: str, shape: Shape) -> None:
+    """Refuse what broadcasting makes possible. NumPy counts an empty axis as 1 here too."""
+    if len(shape) > _MOST_AXES:
+        raise ValueError(f"{what} has {len(shape)} axes, expected at most {_MOST_AXES}")
+    if prod(filter(None, shape)) >= _TOO_MANY_ELEMENTS:
+        raise ValueError(f"{what} has shape {shape}, expected fewer than 2**59 elements")
 
 
 def require_real(views: Mapping[str, View]) -> None:

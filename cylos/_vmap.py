@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from cylos._batching import Batching
 from cylos._linear import LinearLoss
 from cylos._loss import AnyLoss, Loss
-from cylos._options import optional_integer
+from cylos._options import optional_integer, shown
 
 InAxes = int | Sequence[int | None] | Mapping[str, int | None]
 
@@ -26,18 +26,20 @@ def vmap(loss: AnyLoss, in_axes: InAxes = 0) -> AnyLoss:
     array([0. , 6.5, 0.5])
     """
     if not isinstance(loss, Loss):
-        raise TypeError(f"loss is {loss!r}, expected one of cylos's losses")
+        raise TypeError(f"loss is {shown(loss)}, expected one of cylos's losses")
     if isinstance(loss, LinearLoss):
         raise TypeError(f"loss is {loss!r}, expected a loss of two arrays")
     if isinstance(in_axes, tuple | list):
         if len(in_axes) != 2:
-            raise ValueError(f"in_axes is {in_axes}, expected a pair, for input and target")
+            raise ValueError(f"in_axes is {shown(in_axes)}, expected a pair, for input and target")
         in_axes = dict(zip(("input", "target"), in_axes, strict=True))
     named = in_axes if isinstance(in_axes, Mapping) else {"input": in_axes, "target": in_axes}
     level = []
     for name, given in named.items():
         if name not in loss._array_names:
-            raise ValueError(f"in_axes names {name!r}, expected {', '.join(loss._array_names)}")
+            raise ValueError(
+                f"in_axes names {shown(name)}, expected {', '.join(loss._array_names)}"
+            )
         axis = optional_integer(f"in_axes for {name}", given)
         if axis is not None:
             level.append((name, axis))
