@@ -26,6 +26,9 @@ settings.register_profile(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile(
+    "long", settings.get_profile("seeded"), max_examples=int(os.environ.get("CYLOS_EXAMPLES", 1000))
+)
 settings.load_profile("seeded")
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import cylos
 from tests.support import arrays
+from tests.support.batches import batches
 from tests.support.calls import calls
 from tests.support.reference import expected
 
@@ -16,32 +17,18 @@ from tests.support.reference import expected
 @given(data=st.data())
 def test_any_arguments_batched_on_any_axes(backend, entry, data):
     input, target, keywords = data.draw(calls(entry, [arrays.contiguous], most_elements=700))
-    example = {"input": input, "target": target} | keywords
-    names = [name for name, value in example.items() if isinstance(value, np.ndarray)]
-    batch = tuple(data.draw(st.lists(st.integers(0, 3), min_size=1, max_size=2)))
-
-    # Build from the innermost vmap outwards. Examples differ by a rotation of their rows.
-    loss, whole, levels = getattr(backend, entry.name), dict(example), []
-    for size in reversed(batch):
-        batched = data.draw(st.lists(st.sampled_from(names), min_size=1, unique=True))
-        axes = {n: data.draw(st.integers(-whole[n].ndim - 1, whole[n].ndim)) for n in batched}
-        for name, axis in axes.items():
-            stack = [np.roll(whole[name], k) for k in range(size or 1)]
-            whole[name] = np.stack(stack, axis).take(range(size), axis)
-        loss, levels = backend.vmap(loss, axes), [axes, *levels]
+    batch = data.draw(batches({"input": input, "target": target} | keywords))
+    loss, whole = batch.mapped(getattr(backend, entry.name), backend.vmap), batch.arguments
 
     value, grad = loss.value_and_grad(**whole)
     whole_without = {k: v for k, v in whole.items() if k not in ("grad_output", "denominator")}
-    assert grad.shape == batch + input.shape
-    assert value.shape[: len(batch)] == batch
-    for index in np.ndindex(batch):
-        one = dict(whole)
-        for axes, position in zip(levels, index, strict=True):
-            one |= {name: one[name].take(position, axis) for name, axis in axes.items()}
-        want = expected(entry.name, **one)
+    assert grad.shape == batch.shape + input.shape
+    assert value.shape[: len(batch.shape)] == batch.shape
+    for index, example in batch.examples():
+        want = expected(entry.name, **example)
         want.value.check(value[index], "value")
         want.grad.check(grad[index], "grad")
-        if all(axes.keys() & whole_without.keys() for axes in levels):
+        if all(axes.keys() & whole_without.keys() for axes in batch.levels):
             want.denominator.check(loss.denominator(**whole_without)[index], "denominator")
 
 

@@ -4,12 +4,14 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import cylos
 from tests.support import arrays
+from tests.support.batches import batches
 from tests.support.calls import calls
+from tests.support.effort import fewer_examples
 from tests.support.reference import check_all_methods, expected
 
 
@@ -54,7 +56,7 @@ def some_chunked(draw, arguments):
     }
 
 
-@settings(max_examples=6)
+@fewer_examples(0.12)
 @given(data=st.data())
 def test_every_method_with_any_mix_of_chunks(entry, data):
     input, target, keywords = data.draw(calls(entry, most_elements=400))
@@ -62,27 +64,17 @@ def test_every_method_with_any_mix_of_chunks(entry, data):
     check_all_methods(Computed(entry.loss, lazy), input, target, **keywords)
 
 
-@settings(max_examples=4)
+@fewer_examples(0.08)
 @given(data=st.data())
 def test_vmap_over_any_arguments_and_axes(entry, data):
     input, target, keywords = data.draw(calls(entry, [arrays.contiguous], most_elements=100))
-    whole, loss, levels = {"input": input, "target": target} | keywords, entry.loss, []
-    names = [name for name, value in whole.items() if isinstance(value, np.ndarray)]
-    batch = tuple(data.draw(st.lists(st.integers(1, 3), min_size=1, max_size=2)))
-    for size in reversed(batch):
-        batched = data.draw(st.lists(st.sampled_from(names), min_size=1, unique=True))
-        axes = {n: data.draw(st.integers(-whole[n].ndim - 1, whole[n].ndim)) for n in batched}
-        for name, axis in axes.items():
-            whole[name] = np.stack([np.roll(whole[name], k) for k in range(size)], axis)
-        loss, levels = cylos.vmap(loss, axes), [axes, *levels]
+    batch = data.draw(batches({"input": input, "target": target} | keywords, least_size=1))
+    loss, whole = batch.mapped(entry.loss, cylos.vmap), batch.arguments
 
     value, grad = Computed(loss, data.draw(some_chunked(whole))).value_and_grad(**whole)
-    assert grad.shape == batch + input.shape
-    for index in np.ndindex(batch):
-        one = dict(whole)
-        for axes, position in zip(levels, index, strict=True):
-            one |= {name: one[name].take(position, axis) for name, axis in axes.items()}
-        want = expected(entry.name, **one)
+    assert grad.shape == batch.shape + input.shape
+    for index, example in batch.examples():
+        want = expected(entry.name, **example)
         want.value.check(value[index], "value")
         want.grad.check(grad[index], "grad")
 
