@@ -1,8 +1,6 @@
 """Threads, SIMD levels and importing."""
 
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,16 +10,9 @@ from threadpoolctl import threadpool_limits
 import cylos
 from cylos import _cpu, _runtime, _threads
 from tests.support import arrays
+from tests.support.processes import python
 
 needs_openmp = pytest.mark.skipif(_runtime.openmp() is None, reason="a serial build")
-
-
-def python(*arguments, **environment):
-    inherited = {k: v for k, v in os.environ.items() if k not in ("OMP_NUM_THREADS", "CYLOS_SIMD")}
-    command = [sys.executable, *arguments]
-    return subprocess.run(
-        command, env=inherited | environment, capture_output=True, text=True, timeout=120
-    )
 
 
 @pytest.mark.parametrize("shape", [(30011, 7), (100, 2003), (2, 100003)], ids=str)

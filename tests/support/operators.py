@@ -1,0 +1,209 @@
+"""Valid calls of every operator, with methods, options and optional arrays chosen at random."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+import cylos
+from benchmarks.catalogue import LOSSES, label_lists, probabilities, scores, weights
+from tests.support.arrays import FLOATS, INTEGERS
+
+METHODS = ["__call__", "grad", "value_and_grad", "grad_and_hessian_diag", "denominator"]
+_LEADING = ("input", "data", "output")
+
+
+class Call(NamedTuple):
+    function: Callable
+    arguments: dict
+
+    def __call__(self, **changes):
+        return self.function(**self.arguments | changes)
+
+    @property
+    def parameters(self):
+        return parameters_of(self.function)
+
+    @property
+    def arrays(self):
+        return {name: v for name, v in self.arguments.items() if isinstance(v, np.ndarray)}
+
+    def with_arrays(self, change):
+        changed = {name: change(array) for name, array in self.arrays.items()}
+        return Call(self.function, self.arguments | changed)
+
+    def written_to_out(self, results):
+        """Return those of the call's results that `out` can receive."""
+        if "out" not in self.parameters:
+            return []
+        if self.function.__name__ == "__call__" and self.arguments["reduction"] != "none":
+            return []
+        return flat(results)[self.function.__name__ == "value_and_grad" :]
+
+
+def parameters_of(function):
+    return _parameters(getattr(function, "__func__", function))
+
+
+@cache
+def _parameters(function):
+    return [name for name in inspect.signature(function).parameters if name != "self"]
+
+
+def flat(results):
+    """Return the arrays among a call's results, as a list."""
+    if isinstance(results, tuple):
+        return [array for result in results for array in flat(result)]
+    return [] if results is None else [np.asarray(results)]
+
+
+def method_call(loss, method, arguments):
+    """Return a call of the method, with those of the arguments that it takes."""
+    function = getattr(loss, method)
+    return Call(function, {k: v for k, v in arguments.items() if k in parameters_of(function)})
+
+
+def random_call(name, rng, shape, dtype=FLOATS[0]):
+    """The shape has at least two axes, of which the second is the classes where it can be."""
+    function, arguments = OPERATORS[name](rng, shape)
+
+    def stored(key, array):
+        if array.dtype.kind == "f":
+            is_same = key in _LEADING or name.startswith("addc") or rng.random() < 0.7
+            return array.astype(dtype if is_same else pick(rng, FLOATS))
+        fits = [d for d in INTEGERS if np.array_equal(array.astype(d), array)]
+        return array if rng.random() < 0.5 else array.astype(pick(rng, [*fits, FLOATS[1]]))
+
+    arrays = Call(function, arguments).arrays
+    return Call(function, arguments | {key: stored(key, array) for key, array in arrays.items()})
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+def _some(rng, optional):
+    """Often none, since the plainest calls have paths of their own."""
+    share = pick(rng, [0, 0.3, 0.7])
+    return {name: value for name, value in optional.items() if rng.random() < share}
+
+
+def _any_method(rng, loss, arguments):
+    # The fused method does the most, so it is chosen most often.
+    methods = [method for method in METHODS if hasattr(loss, method)] + ["value_and_grad"] * 2
+    return method_call(loss, pick(rng, methods), arguments)
+
+
+def _common(rng, loss_shape):
+    reduction = pick(rng, ["mean", "sum", "none"])
+    optional = {
+        "sample_weight": np.asarray(weights(rng, loss_shape[:1]) * (rng.random() > 0.05)),
+        "grad_output": np.asarray(scores(rng, loss_shape if reduction == "none" else ())),
+        **({"denominator": np.array(3.0)} if reduction == "mean" else {}),
+    }
+    return {"reduction": reduction} | _some(rng, optional)
+
+
+def _loss_arguments(entry, rng, shape):
+    shape = shape[: entry.max_ndim]
+    axis = min(1, len(shape) - 1) if entry.has_axis else len(shape) - 1
+    input, target = entry.sample(rng, shape, axis)
+    if entry.over_classes and entry.targets and rng.random() < 0.4:
+        target = probabilities(rng, shape)
+    is_by_row = entry.over_classes or entry.over_rows
+    optional = {name: pick(rng, values) for name, values in entry.options.items()}
+    for name in entry.arrays:
+        stretched = pick(rng, [shape, shape[-1:], (*shape[:-1], 1)])
+        optional[name] = weights(rng, (shape[axis],) if entry.over_classes else stretched)
+    return (
+        {"input": input, "target": target}
+        | ({"axis": axis} if entry.has_axis else {})
+        | _some(rng, optional)
+        | _common(rng, shape[:axis] + shape[axis + 1 :] if is_by_row else shape)
+    )
+
+
+def _loss(entry, rng, shape):
+    return _any_method(rng, entry.loss, _loss_arguments(entry, rng, shape))
+
+
+def _vmap(rng, shape):
+    entry = pick(rng, list(LOSSES.values()))
+    arguments = _loss_arguments(entry, rng, shape[1:])
+    batched = pick(rng, [["input"], ["target"], ["input", "target"]])
+    arguments |= {name: np.repeat(arguments[name][None], shape[0], 0) for name in batched}
+    return _any_method(rng, cylos.vmap(entry.loss, dict.fromkeys(batched, 0)), arguments)
+
+
+def _linear(rng, shape):
+    samples, classes, features = (shape[0], *shape[2:]), shape[1], pick(rng, [1, 3, 8])
+    ids, soft = rng.integers(0, classes, samples), probabilities(rng, (*samples, classes))
+    optional = {k: pick(rng, values) for k, values in LOSSES["cross_entropy"].options.items()}
+    optional |= {"linear_bias": scores(rng, (classes,)), "weight": weights(rng, (classes,))}
+    arguments = {
+        "input": scores(rng, (*samples, features)) / 4,
+        "linear_weight": scores(rng, (classes, features)) / 4,
+        "target": pick(rng, [ids, ids, soft]),
+    }
+    arguments |= _some(rng, optional) | _common(rng, samples)
+    return _any_method(rng, cylos.linear_cross_entropy, arguments)
+
+
+def _over_axis(function, rng, shape):
+    return Call(function, {"input": scores(rng, shape), "axis": 1})
+
+
+def _mode(rng, shape):
+    """Return one of softmax_output's modes, and the shape of its labels."""
+    return pick(
+        rng,
+        [
+            ({}, shape[:1]),
+            ({"preserve_shape": True}, shape[:-1]),
+            ({"multi_output": True}, shape[:1] + shape[2:]),
+        ],
+    )
+
+
+def _softmax_output(rng, shape):
+    return Call(cylos.softmax_output, {"data": scores(rng, shape), **_mode(rng, shape)[0]})
+
+
+def _softmax_output_backward(rng, shape):
+    mode, positions = _mode(rng, shape)
+    ids = rng.integers(0, max(1, min(shape[1], shape[-1])), positions)
+    optional = {
+        "grad_output": scores(rng, shape),
+        "grad_scale": 0.5,
+        "ignore_label": 0,
+        "use_ignore": True,
+        "normalization": pick(rng, ["batch", "valid"]),
+        "smooth_alpha": 0.1,
+    }
+    label = pick(rng, [ids, ids, probabilities(rng, shape)])
+    arguments = {"output": probabilities(rng, shape), "label": label}
+    return Call(cylos.softmax_output_backward, arguments | mode | _some(rng, optional))
+
+
+def _update(function, rng, shape):
+    stretched = pick(rng, [shape, shape, shape[-1:], (*shape[:-1], 1)])
+    arrays = {"input": scores(rng, shape), "tensor1": scores(rng, shape)}
+    return Call(function, arrays | {"tensor2": 1 + weights(rng, stretched), "value": 2})
+
+
+def _is_target(rng, shape):
+    return Call(cylos.multilabel_margin_loss.is_target, {"target": label_lists(rng, shape[:2])})
+
+
+OPERATORS = {
+    **{name: partial(_loss, entry) for name, entry in LOSSES.items()},
+    "vmap": _vmap,
+    "linear_cross_entropy": _linear,
+    **{n: partial(_over_axis, getattr(cylos, n)) for n in ("softmax", "log_softmax", "logsumexp")},
+    "softmax_output": _softmax_output,
+    "softmax_output_backward": _softmax_output_backward,
+    **{name: partial(_update, getattr(cylos, name)) for name in ("addcmul", "addcdiv")},
+    "is_target": _is_target,
+}

@@ -1,0 +1,13 @@
+"""Running Python in a process of its own."""
+
+import os
+import subprocess
+import sys
+
+
+def python(*arguments, **environment):
+    inherited = {k: v for k, v in os.environ.items() if k not in ("OMP_NUM_THREADS", "CYLOS_SIMD")}
+    command = [sys.executable, *arguments]
+    return subprocess.run(
+        command, env=inherited | environment, capture_output=True, text=True, timeout=120
+    )
