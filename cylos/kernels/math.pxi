@@ -69,7 +69,8 @@ cdef inline bint exp_underflows(real x) noexcept nogil:
 cdef inline real exp_up_to_zero(real x, bint of_gap) noexcept nogil:
     cdef real power
     cdef real m = split_exp(x, &power, of_gap)
-    cdef real result = m * power + power
+    # On its own, m * power would be flushed to 0 while it still counted.
+    cdef real result = m * power + power if FUSES_MULTIPLY_ADD else (m + <real>1) * power
     return <real>0 if exp_underflows(x) else result
 
 

@@ -44,6 +44,27 @@ def test_exponentials_up_to_overflow_and_beyond(backend, rng, dtype):
 
 
 @wide_floats
+@pytest.mark.parametrize(
+    "name", ["binary_cross_entropy_with_logits", "soft_margin_loss", "poisson_nll_loss"]
+)
+def test_the_least_normal_results_keep_their_digits(backend, dtype, name):
+    # The reference forgives a few of the smallest normal number, which would hide an error here.
+    info = np.finfo(dtype)
+    x = (np.log(info.tiny) + np.linspace(0.01, 8, 1000)).astype(dtype)
+    target = np.full(x.shape, -(name == "soft_margin_loss"))
+    for result in getattr(backend, name).value_and_grad(x, target, reduction="none"):
+        assert abs(result / np.exp(x.astype(np.longdouble)) - 1).max() <= 4 * info.eps
+
+
+@wide_floats
+def test_the_least_normal_probabilities_keep_their_digits(backend, dtype):
+    info = np.finfo(dtype)
+    x = (np.log(info.tiny) + np.linspace(0.01, 8, 1000)).astype(dtype)
+    found = backend.softmax(np.c_[x, 0 * x])[:, 0]
+    assert (abs(found / np.exp(x.astype(np.longdouble)) - 1) <= (8 - x) * info.eps).all()
+
+
+@wide_floats
 def test_logarithms_of_any_number(backend, rng, dtype):
     x = np.r_[magnitudes(rng, dtype, np.finfo(dtype).max, 20000), rng.uniform(0.5, 2, 5000)]
     x = np.r_[x[x > np.finfo(dtype).tiny], 0, -1, np.inf].astype(dtype)
