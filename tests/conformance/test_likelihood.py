@@ -49,3 +49,14 @@ def test_tweedie_limits(backend, dtype, power):
     targets = [0.5] + [0.0] * (power < 2) + [-2.0] * (power <= 0)
     input, target = np.meshgrid(np.array([-np.inf, np.inf, 0, 2, np.nan], dtype), targets)
     check_all_methods(backend.tweedie_loss, input, target, power=power, reduction="none")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("target", [0, 1e-10, 1])
+def test_tweedie_is_finite_where_the_root_of_the_mean_underflows(backend, dtype, target):
+    input = np.r_[2 * np.log(np.finfo(dtype).tiny) + np.linspace(-60, 5, 500), -129:-126:0.25]
+    arguments = input.astype(dtype), np.full(input.shape, target)
+    want = expected("tweedie_loss", *arguments, reduction="none")
+    value, grad = backend.tweedie_loss.value_and_grad(*arguments, reduction="none")
+    want.value.check(value, "value")
+    want.grad.check(grad, "grad")

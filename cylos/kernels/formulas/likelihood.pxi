@@ -99,8 +99,12 @@ cdef inline real tweedie_at_three_halves(
     real x, real t, real extra, const real* options, real* grad, real* hessian
 ) noexcept nogil:
     """The default power, at which the two exponentials are each other's inverses."""
-    cdef real upper = exp_any(<real>0.5 * x)
-    cdef real lower = t / upper
+    # Far below 0 the divisor is lifted by exp(64), or it would underflow before lower overflows.
+    cdef bint is_far = x < <real>-128
+    cdef real drop = <real>1.603810890548638e-28 if is_far else <real>1
+    cdef real lifted = exp_any(<real>0.5 * x + (<real>64 if is_far else <real>0))
+    cdef real upper = lifted * drop
+    cdef real lower = t / lifted * (<real>6.235149080811617e27 if is_far else <real>1)
     lower = <real>0 if t == 0 else lower
     grad[0], hessian[0] = upper - lower, <real>0.5 * (upper + lower)
     return <real>2 * (upper + lower) - <real>4 * square_root(t)

@@ -61,6 +61,10 @@ FORMULA half_tweedie_deviance(Arguments<real> arguments) {
 
 // The default power, at which the two exponentials are each other's inverses.
 FORMULA tweedie_at_three_halves(Arguments<real> a) {
-    real upper = exp(a.x / 2), lower = a.t == 0 ? 0 : a.t / upper;
+    // Far below 0 the divisor is lifted by exp(64), or it would underflow before lower overflows.
+    bool is_far = a.x < -128;
+    real lifted = exp(a.x / 2 + (is_far ? 64 : 0));
+    real upper = lifted * real(is_far ? 1.603810890548638e-28 : 1);
+    real lower = a.t == 0 ? 0 : a.t / lifted * real(is_far ? 6.235149080811617e27 : 1);
     return {2 * (upper + lower) - 4 * sqrt(a.t), upper - lower, (upper + lower) / 2};
 }
