@@ -24,7 +24,7 @@ def elementwise(loss_terms, grad_terms, hessian_terms, weight=None, eps=4):
     hessian_terms = [*hessian_terms, nan_if_nan(sum(grad_terms))]
     hessian, hessian_slack = with_slack(hessian_terms, eps + 2)
     results = *with_slack(loss_terms, eps), *with_slack(grad_terms, eps)
-    return Terms(*results, mask=weight == 0, hessian=hessian, hessian_slack=hessian_slack)
+    return Terms(*results, mask=weight == 0, hessian=hessian, hessian_slack=hessian_slack, eps=eps)
 
 
 def nan_if_nan(x):
@@ -51,7 +51,7 @@ def smooth_l1_loss(x, t, beta=1.0):
     d = x - t
     loss = np.where(abs(d) < beta, d**2 / (2 * beta), abs(d) - beta / 2)
     grad = np.where(abs(d) < beta, d / beta, np.sign(d))
-    return elementwise([loss], [grad], [times(abs(d) < beta, 1 / np.longdouble(beta))])
+    return elementwise([loss], [grad], [times(abs(d) < beta, 1 / x.dtype.type(beta))])
 
 
 def log_cosh_loss(x, t):
@@ -62,7 +62,7 @@ def log_cosh_loss(x, t):
 
 
 def pinball_loss(x, t, quantile=0.5):
-    slope = np.where(x > t, 1 - np.longdouble(quantile), quantile) * np.sign(x - t)
+    slope = np.where(x > t, 1 - x.dtype.type(quantile), quantile) * np.sign(x - t)
     return elementwise([times(slope, x - t)], [slope], [])
 
 
@@ -84,7 +84,7 @@ def binary_softplus(x, positive, negative, weight, eps=4):
 
 
 def binary_cross_entropy_with_logits(x, t, weight=None, pos_weight=None, label_smoothing=0.0):
-    smoothing = np.longdouble(label_smoothing)
+    smoothing = x.dtype.type(label_smoothing)
     positive, negative = (q * (1 - smoothing) + smoothing / 2 for q in (t, 1 - t))
     positive = positive if pos_weight is None else times(positive, pos_weight)
     eps = 4 + (pos_weight is not None) + (smoothing > 0)
@@ -94,7 +94,7 @@ def binary_cross_entropy_with_logits(x, t, weight=None, pos_weight=None, label_s
 def sigmoid_focal_loss(x, t, alpha=0.25, gamma=2.0):
     p, q = sigmoid(x), sigmoid(-x)
     miss, entropy = t * q + (1 - t) * p, binary_softplus(x, t, 1 - t, None).loss
-    alpha = 1 if alpha is None else alpha * t + (1 - np.longdouble(alpha)) * (1 - t)
+    alpha = 1 if alpha is None else alpha * t + (1 - x.dtype.type(alpha)) * (1 - t)
     focus = alpha * miss**gamma
     rate = times((1 - 2 * t) * p * q, 1 / miss)  # the derivative of log(miss)
     slopes, pull = [(1 - t) * p, -t * q], times(gamma * rate, entropy)
@@ -104,7 +104,7 @@ def sigmoid_focal_loss(x, t, alpha=0.25, gamma=2.0):
         [times(alpha, miss**gamma * entropy), nan_if_nan(x)],
         [focus * term for term in (*slopes, pull)],
         [focus * term for term in bends],
-        eps=8 + times(gamma, 2 + 2 * abs(np.log(miss)) * (gamma != 2)),
+        eps=8 + times(gamma, 2 + times(gamma != 2, 2 * abs(np.log(miss)))),
     )
     return terms._replace(hessian_gain=1 + gamma * np.minimum(abs(x), 1000))
 
@@ -151,7 +151,7 @@ def poisson_nll_loss(x, t, log_input=True, full=False, eps=1e-8):
 
 
 def tweedie_loss(x, t, power=1.5):
-    a, b = 2 - np.longdouble(power), 1 - np.longdouble(power)
+    a, b = 2 - x.dtype.type(power), 1 - x.dtype.type(power)
     upper, lower = np.exp(times(a, x)), times(t, np.exp(times(b, x)))
     upper, lower = (
         times(~np.isinf(lower) | (x > 0), upper),

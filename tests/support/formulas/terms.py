@@ -18,6 +18,7 @@ class Terms(NamedTuple):
     hessian: np.ndarray | None = None
     hessian_slack: np.ndarray | None = None
     hessian_gain: np.ndarray | float = 1.0  # on an exponential that may have underflowed to 0
+    eps: np.ndarray | float | None = None  # an elementwise slack is this times its terms' sizes
 
 
 def times(coefficient, x):
