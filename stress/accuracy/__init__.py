@@ -1,0 +1,1 @@
+"""The worst errors of the math helpers and the elementwise losses, beside PyTorch's."""

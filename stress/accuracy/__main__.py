@@ -1,0 +1,83 @@
+"""Print each function's worst error in eps, and fail if any exceeds its bound."""
+
+import argparse
+import multiprocessing
+import re
+import sys
+from functools import partial
+
+import numpy as np
+import torch
+
+import cylos
+from cylos import _cpu
+from stress.accuracy import report
+from stress.accuracy.halves import ROUNDINGS, count_misrounded
+from stress.accuracy.helpers import helpers
+from stress.accuracy.losses import LOSSES
+from stress.accuracy.measure import Effort, measure
+
+STRIDE = 509
+SUBJECTS = {
+    dtype: {subject.name: subject for subject in helpers(dtype) + LOSSES}
+    for dtype in (np.float32, np.float64)
+}
+
+Outcome = tuple[str, bool]  # rows of a table, and whether they keep their bounds
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m stress.accuracy", description=__doc__)
+    add, levels = parser.add_argument, {"nargs": "+", "choices": _cpu.SIMD_LEVELS}
+    add("pattern", nargs="?", default="", help="a regular expression, sought in 'float32 l1_loss'")
+    add("--levels", **levels, default=_cpu.SIMD_LEVELS)
+    add("--exhaustive", **levels, help="the levels that take every float32; by default the last")
+    add("--stride", type=int, help="take every Nth float32, and by default exhaust no level")
+    add("--samples", type=int, default=2**21, help="of float64, for each function")
+    add("--jobs", type=int, default=1, help="processes, of one thread each")
+    return parser.parse_args()
+
+
+def effort_of(arguments: argparse.Namespace) -> Effort:
+    exhaustive = arguments.exhaustive or ([] if arguments.stride else arguments.levels[-1:])
+    levels = [level for level in _cpu.SIMD_LEVELS if level in arguments.levels + exhaustive]
+    return Effort(levels, exhaustive, arguments.stride or STRIDE, arguments.samples)
+
+
+def use_one_thread() -> None:
+    torch.set_num_threads(1)
+    cylos.set_num_threads(1)
+
+
+def check_subject(dtype: type, effort: Effort, name: str) -> Outcome:
+    found = measure(SUBJECTS[dtype][name], dtype, effort)
+    kept = not any(tally.beyond for tallies in found.of_level.values() for tally in tallies)
+    return "\n".join(report.rows(found)), kept
+
+
+def check_rounding(effort: Effort, name: str) -> Outcome:
+    counts = [count_misrounded(name, level, effort) for level in effort.levels]
+    return report.row([f"`{name}`", *map(str, counts)]), not any(counts)
+
+
+def main() -> int:
+    arguments, all_kept = parse_arguments(), True
+    effort = effort_of(arguments)
+    tables = [
+        (dtype.__name__, report.heading(dtype, effort), partial(check_subject, dtype), names)
+        for dtype, names in SUBJECTS.items()
+    ]
+    tables.append(("half", report.heading_of_roundings(effort), check_rounding, ROUNDINGS))
+    with multiprocessing.Pool(arguments.jobs, use_one_thread) as pool:
+        for kind, heading, check, names in tables:
+            if chosen := [name for name in names if re.search(arguments.pattern, f"{kind} {name}")]:
+                print(heading)
+                for rows, kept in pool.imap(partial(check, effort), chosen):
+                    print(rows, flush=True)
+                    all_kept &= kept
+                print()
+    return 0 if all_kept else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

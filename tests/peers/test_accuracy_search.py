@@ -1,0 +1,77 @@
+"""The search of `stress.accuracy`, in brief: it runs, and it does not overlook an error."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cylos
+from cylos import _cpu
+from stress.accuracy.errors import errors_in_eps
+from stress.accuracy.losses import loss
+from stress.accuracy.measure import BLOCK, Measurement
+from stress.accuracy.subject import Exact
+
+LARGEST, TINY = np.finfo(np.float32).max, np.finfo(np.float32).tiny
+
+
+def test_a_sparse_run_keeps_every_bound():
+    options = ["--stride", "1000003", "--samples", "512", "--levels", _cpu.SIMD_LEVEL]
+    command = [sys.executable, "-m", "stress.accuracy", *options]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for name, tables in {"log_any": 2, "tweedie_loss": 2, "to_float16": 1}.items():
+        assert done.stdout.count(f"`{name}`") == tables
+
+
+@pytest.mark.parametrize(
+    ("x", "spoil"),
+    [
+        (1.2345, lambda value: value * np.float32(1 + 1e-6)),
+        (-80.5, lambda value: np.nan),
+        (-1e9, lambda value: TINY),
+        (1e9, lambda value: LARGEST),
+        (np.nan, lambda value: 0),
+    ],
+    ids=["8 eps", "a NaN", "no underflow", "no overflow", "no NaN"],
+)
+def test_the_screen_finds_one_wrong_result_in_a_block(x, spoil):
+    bits = np.float32(x).view(np.uint32) + 7
+
+    def spoiled(level, inputs):
+        zeros = np.zeros_like(inputs)
+        value, grad = cylos.poisson_nll_loss.value_and_grad(inputs, zeros, reduction="none")
+        at = inputs.view(np.uint32) == bits
+        value[at] = spoil(value[at])
+        return value, grad
+
+    subject = loss("poisson_nll_loss", targets=[0])
+    measurement = Measurement(subject, ["spoiled"])
+    with np.errstate(all="ignore"):
+        case = subject.cases[0]._replace(at_level=spoiled)
+        measurement.add_block(case, ["spoiled"], int(bits) // BLOCK * BLOCK)
+    value, grad = measurement.of_level["spoiled"]
+    assert (value.beyond, value.input.view(np.uint32), grad.beyond) == (1, bits, 0)
+    assert value.count < BLOCK / 20, "the screen passed too few"
+
+
+@pytest.mark.parametrize(
+    ("found", "exact", "error"),
+    [
+        (1 + 2**-22, 1, 2),
+        (0, TINY / 2, 0),
+        (0, 2 * TINY, 2**23),
+        (np.inf, 1e39, 0),
+        (np.inf, 3e38, np.inf),
+        (-np.inf, 1e39, np.inf),
+        (np.nan, np.nan, 0),
+        (np.nan, np.inf, np.inf),
+        (1, np.nan, np.inf),
+    ],
+)
+def test_errors_at_the_ends_of_the_range(found, exact, error):
+    exact = np.float64([exact])
+    with np.errstate(all="ignore"):
+        assert errors_in_eps(np.float32([found]), Exact(exact, abs(exact), 4)) == [error]
