@@ -4,6 +4,8 @@ import argparse
 import multiprocessing
 import re
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -26,7 +28,7 @@ SUBJECTS = {
 Outcome = tuple[str, bool]  # rows of a table, and whether they keep their bounds
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m stress.accuracy", description=__doc__)
     add, levels = parser.add_argument, {"nargs": "+", "choices": _cpu.SIMD_LEVELS}
     add("pattern", nargs="?", default="", help="a regular expression, sought in 'float32 l1_loss'")
@@ -35,13 +37,24 @@ def parse_arguments() -> argparse.Namespace:
     add("--stride", type=int, help="take every Nth float32, and by default exhaust no level")
     add("--samples", type=int, default=2**21, help="of float64, for each function")
     add("--jobs", type=int, default=1, help="processes, of one thread each")
-    return parser.parse_args()
+    return parser.parse_args(words)
 
 
 def effort_of(arguments: argparse.Namespace) -> Effort:
     exhaustive = arguments.exhaustive or ([] if arguments.stride else arguments.levels[-1:])
     levels = [level for level in _cpu.SIMD_LEVELS if level in arguments.levels + exhaustive]
     return Effort(levels, exhaustive, arguments.stride or STRIDE, arguments.samples)
+
+
+@contextmanager
+def mapper(jobs: int) -> Iterator[Callable[..., Iterator[Outcome]]]:
+    """An ordered `map` that uses this many cores."""
+    use_one_thread()
+    if jobs == 1:
+        yield map
+    else:
+        with multiprocessing.Pool(jobs, use_one_thread) as pool:
+            yield pool.imap
 
 
 def use_one_thread() -> None:
@@ -60,19 +73,19 @@ def check_rounding(effort: Effort, name: str) -> Outcome:
     return report.row([f"`{name}`", *map(str, counts)]), not any(counts)
 
 
-def main() -> int:
-    arguments, all_kept = parse_arguments(), True
+def main(words: list[str]) -> int:
+    arguments, all_kept = parse_arguments(words), True
     effort = effort_of(arguments)
     tables = [
         (dtype.__name__, report.heading(dtype, effort), partial(check_subject, dtype), names)
         for dtype, names in SUBJECTS.items()
     ]
     tables.append(("half", report.heading_of_roundings(effort), check_rounding, ROUNDINGS))
-    with multiprocessing.Pool(arguments.jobs, use_one_thread) as pool:
+    with mapper(arguments.jobs) as map_in_order:
         for kind, heading, check, names in tables:
             if chosen := [name for name in names if re.search(arguments.pattern, f"{kind} {name}")]:
                 print(heading)
-                for rows, kept in pool.imap(partial(check, effort), chosen):
+                for rows, kept in map_in_order(partial(check, effort), chosen):
                     print(rows, flush=True)
                     all_kept &= kept
                 print()
@@ -80,4 +93,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import torch
 
-from stress.accuracy.probes import compiled
+from stress.accuracy.building import probe
 from stress.accuracy.subject import Case, Exact, Subject
 
 IN_BOTH = "exp", "expm1", "tanh", "log1p", "log"
@@ -31,7 +31,7 @@ def helper(
         return [Exact(value, abs(value), bounds, scale)]
 
     def at_level(level: str, x: np.ndarray) -> list[np.ndarray]:
-        return [compiled("helper_loops", level).apply(name, x)]
+        return [probe(level).apply(name, x)]
 
     def in_torch(x: np.ndarray) -> list[np.ndarray]:
         return [IN_TORCH[function](torch.from_numpy(x)).numpy()]

@@ -57,7 +57,7 @@ def case_of(name: str, target: int, scales: Sequence[float]) -> Case:
             value = getattr(functional, name)(input, t, reduction="none")
         else:
             value = PORTS[name](input.as_subclass(Unreduced), t)
-        (grad,) = torch.autograd.grad(value, input, torch.ones_like(t))
+        (grad,) = torch.autograd.grad(value.sum(), input)
         return value.detach().numpy(), grad.numpy()
 
     return Case(target, exact, at_level, in_torch)

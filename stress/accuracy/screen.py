@@ -7,8 +7,8 @@ eps, which two more exact results confirm. A run with a kink fails that, and has
 import numpy as np
 
 from cylos import _cpu
+from stress.accuracy.building import probe
 from stress.accuracy.errors import overflow_of, unit_of_error
-from stress.accuracy.probes import compiled
 from stress.accuracy.subject import Exact
 
 RUN = 1024
@@ -41,8 +41,7 @@ class Screen:
         self._deviations = np.empty(len(self.cubics))
 
     def compare(self, runs: slice, found: np.ndarray) -> None:
-        deviations = compiled("deviations", _cpu.SIMD_LEVELS[-1])
-        deviations.find_largest(found, self.cubics[runs], self._deviations[runs])
+        probe(_cpu.SIMD_LEVEL).find_deviations(found, self.cubics[runs], self._deviations[runs])
 
     def caps(self) -> np.ndarray:
         """For each run, a number of eps that no error in its last comparison exceeds."""

@@ -1,14 +1,12 @@
 """The search of `stress.accuracy`, in brief: it runs, and it does not overlook an error."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
+import torch
 
 import cylos
-from cylos import _cpu
+from cylos import _cpu, _execute
+from stress.accuracy.__main__ import main
 from stress.accuracy.errors import errors_in_eps
 from stress.accuracy.losses import loss
 from stress.accuracy.measure import BLOCK, Measurement
@@ -17,13 +15,26 @@ from stress.accuracy.subject import Exact
 LARGEST, TINY = np.finfo(np.float32).max, np.finfo(np.float32).tiny
 
 
-def test_a_sparse_run_keeps_every_bound():
-    options = ["--stride", "1000003", "--samples", "512", "--levels", _cpu.SIMD_LEVEL]
-    command = [sys.executable, "-m", "stress.accuracy", *options]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    for name, tables in {"log_any": 2, "tweedie_loss": 2, "to_float16": 1}.items():
-        assert done.stdout.count(f"`{name}`") == tables
+@pytest.fixture
+def run(monkeypatch, set_threads):
+    """Run the search briefly, and undo its choice of level and threads afterwards."""
+    monkeypatch.setattr(_cpu, "_kernels", _cpu._kernels)
+    monkeypatch.setattr(_execute, "_programs", {})
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    brief = ["--stride", "1000003", "--samples", "512", "--levels", _cpu.SIMD_LEVEL]
+    return lambda pattern: main([pattern, *brief])
+
+
+def test_a_sparse_run_keeps_every_bound(run, capsys):
+    status, tables = run(""), capsys.readouterr().out
+    assert status == 0, tables
+    counts = [tables.count(f"`{name}`") for name in ("log_any", "tweedie_loss", "to_float16")]
+    assert counts == [2, 2, 1]
+
+
+def test_a_wrong_loss_fails_the_run(run, monkeypatch):
+    monkeypatch.setattr(cylos, "l1_loss", cylos.huber_loss)
+    assert run("float64 l1_loss") == 1
 
 
 @pytest.mark.parametrize(

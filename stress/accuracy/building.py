@@ -1,4 +1,4 @@
-"""Compile this package's Cython as setup.py compiles the kernels."""
+"""Compile probe.pyx as setup.py compiles the kernels."""
 
 import runpy
 import tempfile
@@ -14,11 +14,11 @@ ROOT = Path(__file__).parents[2]
 
 
 @cache
-def compiled(name: str, level: str) -> ModuleType:
+def probe(level: str) -> ModuleType:
     with chdir(ROOT), tempfile.TemporaryDirectory() as folder:
         setup = runpy.run_path("setup.py")
-        source, flags = f"stress/accuracy/{name}.pyx", setup["LEVELS"][level]
-        extension = setup["extension"](f"_{name}_{level}", source, flags)
+        source, flags = "stress/accuracy/probe.pyx", setup["LEVELS"][level]
+        extension = setup["extension"](f"_probe_{level}", source, flags)
         build = setup["BuildExtensions"](Distribution({"ext_modules": [extension]}))
         build.build_lib = build.build_temp = folder
         build.ensure_finalized()

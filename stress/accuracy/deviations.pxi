@@ -1,21 +1,17 @@
-"""The screen's one pass over every result."""
+# The screen's one pass over every result.
 
-cimport numpy as cnp
 from libc.math cimport INFINITY, fabs, isfinite
 from libc.stdint cimport int64_t
 
-include "../../cylos/kernels/bits.pxi"
-
-cnp.import_array()
-
 
 cdef double from_cubic(const float* found, int length, const double* cubic) noexcept nogil:
-    cdef double c0 = cubic[0], c1 = cubic[1], c2 = cubic[2], c3 = cubic[3], k
+    cdef double c0 = cubic[0], c1 = cubic[1], c2 = cubic[2], c3 = cubic[3], k, fitted
     cdef int64_t largest = 0  # as bits, whose maximum vectorises and keeps a NaN
     cdef int i
     for i in range(length):
         k = i
-        largest = max(largest, <int64_t>double_bits(fabs(((c3*k + c2)*k + c1)*k + c0 - found[i])))
+        fitted = ((c3 * k + c2) * k + c1) * k + c0
+        largest = max(largest, <int64_t>double_bits(fabs(fitted - found[i])))
     return double_from(largest)
 
 
@@ -27,7 +23,7 @@ cdef double from_special(const float* found, int length, float special) noexcept
     return 0 if matches == length else INFINITY
 
 
-def find_largest(cnp.ndarray found, cnp.ndarray cubics, cnp.ndarray out):
+def find_deviations(cnp.ndarray found, cnp.ndarray cubics, cnp.ndarray out):
     """Store how far each run of float32 results strays from its cubic in 0, 1, 2...
 
     A cubic that starts at an infinity or a NaN stands for that constant. All are contiguous.

@@ -1,17 +1,8 @@
-"""The kernels' inline helpers, as loops over contiguous arrays."""
-
-cimport numpy as cnp
-
-include "../../cylos/kernels/job.pxi"
-include "../../cylos/kernels/bits.pxi"
-include "../../cylos/kernels/polynomials.pxi"
-include "../../cylos/kernels/math.pxi"
+# The kernels' inline helpers, as loops over contiguous arrays.
 
 cdef extern from "platform.h" nogil:
     unsigned enter_float_mode(bint flush)
     void leave_float_mode(unsigned saved)
-
-cnp.import_array()
 
 
 cdef inline real tanh_alone(real x) noexcept nogil:
