@@ -80,7 +80,7 @@ def main(words: list[str]) -> int:
         (dtype.__name__, report.heading(dtype, effort), partial(check_subject, dtype), names)
         for dtype, names in SUBJECTS.items()
     ]
-    tables.append(("half", report.heading_of_roundings(effort), check_rounding, ROUNDINGS))
+    tables.append(("rounding", report.heading_of_roundings(effort), check_rounding, ROUNDINGS))
     with mapper(arguments.jobs) as map_in_order:
         for kind, heading, check, names in tables:
             if chosen := [name for name in names if re.search(arguments.pattern, f"{kind} {name}")]:
