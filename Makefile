@@ -1,9 +1,10 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+STAGE := build/wheel
 SOURCES := setup.py $(wildcard cylos/*.pyx cylos/kernels/*.* cylos/kernels/*/*)
 
-.PHONY: build demo test test-peers test-cuda lint compare cliffs charts bench clean
+.PHONY: build demo test test-peers test-cuda lint compare cliffs charts bench wheel clean
 .PRECIOUS: .venv/.group-%
 
 $(BIN)/python:
@@ -54,6 +55,17 @@ charts: build .venv/.group-charts
 bench: .venv/.group-bench
 	$(BIN)/asv machine --yes
 	$(BIN)/asv run $(ARGS)
+
+# An sdist, and a manylinux wheel built from it. The environment is new each time, so that the
+# wheel is for PYTHON. setuptools would add the files that an old egg-info lists to the sdist.
+wheel:
+	rm -rf $(STAGE) cylos.egg-info
+	$(PYTHON) -m venv $(STAGE)
+	$(STAGE)/bin/python -m pip install --quiet "pip>=25.1"
+	$(STAGE)/bin/python -m pip install --quiet --group wheel
+	$(STAGE)/bin/pyproject-build --outdir $(STAGE)/dist
+	PATH="$(CURDIR)/$(STAGE)/bin:$$PATH" auditwheel repair --wheel-dir dist $(STAGE)/dist/*.whl
+	cp $(STAGE)/dist/*.tar.gz dist
 
 clean:
 	rm -rf .asv .venv build dist cylos.egg-info cylos/*.so
