@@ -3,8 +3,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 STAGE := build/wheel
 SOURCES := setup.py $(wildcard cylos/*.pyx cylos/kernels/*.* cylos/kernels/*/*)
+# pytest's workers fill the cores, so threads that spin while they wait only slow the others.
+TESTING := OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/python
+STRESSES := stress-load stress-accuracy stress-toolchains stress-installs
 
-.PHONY: build demo test test-peers test-cuda lint compare cliffs charts bench wheel clean
+.PHONY: build demo test test-peers test-cuda stress $(STRESSES)
+.PHONY: lint compare cliffs charts bench wheel clean
 .PRECIOUS: .venv/.group-%
 
 $(BIN)/python:
@@ -12,7 +16,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 
 .venv/.group-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --group $*
+	$(BIN)/python -m pip install --quiet --no-compile --group $*
 	touch $@
 
 # An editable install, which compiles the kernels into cylos/.
@@ -26,14 +30,30 @@ demo: build .venv/.group-demo
 	$(BIN)/python examples/digits.py
 
 test: build .venv/.group-test
-	$(BIN)/python -m pytest -n auto --ignore tests/peers --ignore tests/gpu $(ARGS)
+	$(TESTING) -m pytest -n auto --ignore tests/peers --ignore tests/gpu $(ARGS)
 
 test-peers: build .venv/.group-peers
-	$(BIN)/python -m pytest -n auto tests/peers $(ARGS)
+	$(TESTING) -m pytest -n auto tests/peers $(ARGS)
 
 # The GPU path, checked without a GPU. Needs g++.
 test-cuda: build .venv/.group-nvrtc
-	$(BIN)/python -m pytest -n auto --backend cuda-on-host tests/conformance tests/gpu $(ARGS)
+	$(TESTING) -m pytest -n auto --backend cuda-on-host tests/conformance tests/gpu $(ARGS)
+
+# Hours. docs/reliability.md has what each part needs, and what it found.
+stress: $(STRESSES)
+
+stress-load: build .venv/.group-test
+	$(TESTING) -m pytest -s stress $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.scaling)
+
+stress-accuracy: build .venv/.group-peers
+	$(BIN)/python -m stress.accuracy $(ARGS)
+
+stress-toolchains: build .venv/.group-test
+	$(TESTING) -m stress.toolchains $(ARGS)
+
+stress-installs: | $(BIN)/python
+	$(TESTING) -m stress.installs $(ARGS)
 
 lint: .venv/.group-lint
 	$(BIN)/ruff check .
