@@ -15,7 +15,7 @@ from cylos._multiclass import cross_entropy
 from cylos._plan import WANTS_GRAD, WANTS_VALUE
 from cylos._views import View, require_countable, require_real
 
-_MOST_AXES = 63  # the chunks add one, and NumPy has 64
+_MOST_INPUT_AXES = 63  # the chunks add one, and NumPy has 64
 
 
 class _CommonWithoutOut(Weighing, total=False):
@@ -128,8 +128,8 @@ def _checked_layer(input: Array, weight: Array, bias: Array | None) -> Layer:
     input, weight, bias = arrays["input"], arrays["linear_weight"], arrays.get("linear_bias")
     if input.ndim == 0:
         raise ValueError("input has shape (), expected an axis of features")
-    if input.ndim > _MOST_AXES:
-        raise ValueError(f"input has {input.ndim} axes, expected at most {_MOST_AXES}")
+    if input.ndim > _MOST_INPUT_AXES:
+        raise ValueError(f"input has {input.ndim} axes, expected at most {_MOST_INPUT_AXES}")
     if weight.ndim != 2 or weight.shape[0] == 0 or weight.shape[1] != input.shape[-1]:
         raise ValueError(
             f"linear_weight has shape {weight.shape}, expected (C, {input.shape[-1]}): "

@@ -22,7 +22,7 @@ WANTS_VALUE = 1
 WANTS_GRAD = 2
 WANTS_HESSIAN = 4  # its diagonal, and only with the gradient
 
-_MOST_AXES = 32  # of a walk, in the kernels
+_MOST_WALK_AXES = 32  # MAX_AXES in the kernels
 
 Bounds = tuple[float, float]
 
@@ -115,10 +115,10 @@ def plan_walks(
         strides = view.all_strides
         axes = space.kept if slot in _PER_GROUP else space.kept + space.summed
         merged = _merge((space.shape[axis], strides[axis]) for axis in reversed(axes))
-        if len(merged) > _MOST_AXES:
+        if len(merged) > _MOST_WALK_AXES:
             raise ValueError(
                 f"{argument_name(view.name)} has {len(merged)} axes that do not merge, "
-                f"expected at most {_MOST_AXES}"
+                f"expected at most {_MOST_WALK_AXES}"
             )
         class_stride = 0 if space.class_axis is None else strides[space.class_axis]
         limits = bounds.get(view.name) if bounds else None

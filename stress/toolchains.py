@@ -21,7 +21,10 @@ SUITE = ["tests", "--ignore=tests/peers", "--ignore=tests/gpu"]
 # What an emulator gets through in a few minutes.
 CORE = [
     f"tests/conformance/test_{name}.py"
-    for name in ("hard_cases", "recorded", "values", "properties", "softmax", "arithmetic")
+    for name in (
+        *("hard_cases", "recorded", "values", "hessians"),
+        *("softmax", "softmax_output", "multilabel", "arithmetic"),
+    )
 ]
 SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 # Apple's clang refuses the flag in this way.
@@ -125,7 +128,6 @@ def sanitizers(copy: Copy) -> str:
     copy.environment |= {
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
-        "PYTHONMALLOC": "malloc",
     }
     return copy.test(["-n=auto", *SUITE, "--ignore=tests/test_vectorisation.py"])
 
