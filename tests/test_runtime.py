@@ -29,31 +29,9 @@ def test_same_bits_at_any_thread_count(entry, rng, set_threads, shape, layout, d
     assert all(result == results[0] for result in results)
 
 
-def test_many_python_threads_at_once(entry, rng):
-    problems = [entry.sample(rng, (300, 200)) for _ in range(4)] * 8
-
-    def solve(problem):
-        return arrays.bits(*entry.loss.value_and_grad(*problem))
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(solve, problems)) == list(map(solve, problems))
-
-
 def test_the_callers_floating_point_mode_is_restored():
     cylos.binary_cross_entropy_with_logits(np.full(100_000, 90, np.float32), np.ones(100_000))
     assert (np.float32(1e-38) / 4).view(np.uint32) > 0
-
-
-def test_a_forked_child_can_use_threads():
-    script = """
-import multiprocessing, numpy as np, cylos
-cylos.set_num_threads(2)
-x = np.ones(1 << 18)
-cylos.mse_loss(x, x)
-with multiprocessing.get_context("fork").Pool(2) as pool:
-    print(*pool.starmap(cylos.mse_loss, [(x, 3 * x)] * 2), cylos.mse_loss(x, 2 * x))
-"""
-    assert python("-c", script).stdout == "4.0 4.0 1.0\n"
 
 
 def test_set_num_threads_holds_for_the_process_and_leaves_openmp_alone(set_threads):

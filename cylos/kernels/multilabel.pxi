@@ -22,13 +22,17 @@ cdef Listed read_list(const Job* job, Task* task, index row, int64_t* buffer) no
     for i in range(job.classes):
         largest = max(largest, <uint64_t>ids[i] + shift)
     if largest >= limit:
-        while <uint64_t>ids[count] + shift < limit:
+        while count < job.classes - 1 and <uint64_t>ids[count] + shift < limit:
             count += 1
         report(task, TARGET, row * job.classes + count)
         return Listed(ids, -1)
-    while count < job.classes and ids[count] >= 0:
+    # These become addresses, so they are checked as copies that no other thread can change.
+    while count < job.classes:
+        buffer[count] = ids[count]
+        if <uint64_t>buffer[count] >= <uint64_t>job.classes:
+            break
         count += 1
-    return Listed(ids, count)
+    return Listed(buffer, count)
 
 
 cdef void flag_listed(Listed listed, index classes, real* flags) noexcept nogil:
