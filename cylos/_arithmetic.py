@@ -75,12 +75,7 @@ def _promote(kernel: str, *kinds: Dtype | type) -> Dtype:
     for name, kind in zip(_TENSORS, kinds, strict=True):
         if not isinstance(kind, type) and not _dtypes.is_number(kind):
             raise TypeError(f"{name} has dtype {kind}, expected numbers")
-    try:
-        dtype: Dtype = np.result_type(*(k() if isinstance(k, type) else k for k in kinds))
-    except TypeError:
-        names = (k.__name__ if isinstance(k, type) else k for k in kinds)
-        found = ", ".join(f"{kind} for {name}" for name, kind in zip(_TENSORS, names, strict=True))
-        raise TypeError(f"dtypes are {found}, expected them to promote to one") from None
+    dtype: Dtype = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
     if dtype.kind == "b" or (kernel == "addcdiv" and _dtypes.is_integer(dtype)):
         raise TypeError(
             f"input, tensor1 and tensor2 promote to {dtype}, expected one of them to be a float"

@@ -8,6 +8,8 @@ import cylos
 from tests.support import arrays
 
 X, IDS = np.ones((4, 3), np.float32), np.zeros(4, int)
+HUGE = np.broadcast_to(np.int8(0), (2**62, 1))
+KNOTTED = as_strided(np.zeros(34), (2,) * 33, (8,) * 33)
 
 COMMON = [
     ({"reduction": "avg"}, ValueError, "reduction is 'avg', expected one of 'mean'"),
@@ -138,6 +140,14 @@ def test_bad_linear_call(changes, error, message):
         (lambda: cylos.cross_entropy(X, IDS, label_smoothing=2), ValueError, r"in \[0, 1\]"),
         (lambda: cylos.cross_entropy(X[:, 0], IDS), ValueError, "with_logits"),
         (lambda: cylos.cross_entropy(X[:, :1], IDS[:, None]), ValueError, "with_logits"),
+        (lambda: cylos.huber_loss(X, X, delta=10**400), ValueError, "delta is 1.* float64 holds"),
+        (lambda: cylos.huber_loss(X, X, delta=[[1], 2]), TypeError, "delta is .* a real number"),
+        (lambda: cylos.softmax(X, axis=10**5000), ValueError, "axis has 16610 bits"),
+        (lambda: cylos.softmax(X, axis=IDS), TypeError, "axis is array"),
+        (lambda: cylos.mse_loss(X, X, denominator="2"), TypeError, "denominator has dtype <U1"),
+        (lambda: cylos.mse_loss(HUGE, HUGE), ValueError, r"input.* fewer than 2\*\*59"),
+        (lambda: cylos.addcmul(HUGE, HUGE.T, 1.0), ValueError, r"input.* fewer than 2\*\*59"),
+        (lambda: cylos.mse_loss(KNOTTED, KNOTTED), ValueError, "input has 33 axes that do not"),
         (lambda: cylos.set_num_threads(0), ValueError, "n is 0"),
         (lambda: cylos.set_num_threads(1.5), TypeError, "n is 1.5"),
     ],
