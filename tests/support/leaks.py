@@ -1,0 +1,44 @@
+"""What a long run of calls leaves behind."""
+
+import gc
+import sys
+from itertools import cycle, islice
+
+import numpy as np
+
+from tests.support import misuse
+from tests.support.operators import OPERATORS, Call
+from tests.support.workload import mixed_calls
+
+
+def good_and_bad_calls():
+    """Calls of every operator that succeed, and calls that fail at each stage."""
+    calls = []
+    for call in mixed_calls(4 * len(OPERATORS), threaded_one_in=60):
+        first, last = next(iter(call.arrays)), next(reversed(call.arrays))
+        outs = [np.empty_like(result) for result in call.written_to_out(call())]
+        changes = [{}, {first: call.arrays[first].astype("G")}, {last: "text"}]
+        changes += [{"out": outs[0] if len(outs) == 1 else outs}, {"out": ()}] if outs else []
+        for name in {"target", "label"} & call.arrays.keys():
+            changes.append({name: misuse.with_element(call.arrays[name], -1, -7)})
+        calls += [Call(call.function, call.arguments | change) for change in changes]
+    return calls
+
+
+def make(calls, count):
+    """Make so many of the calls in turn, and return how many failed."""
+    failures = 0
+    for call in islice(cycle(calls), count):
+        try:
+            call()
+        except (ValueError, TypeError):
+            failures += 1
+    gc.collect()
+    return failures
+
+
+def reference_counts(calls):
+    """Of the arrays, their dtypes and the functions. Small numbers and None are shared by all."""
+    arrays = [array for call in calls for array in call.arrays.values()]
+    things = [*arrays, *(array.dtype for array in arrays), *(call.function for call in calls)]
+    return list(map(sys.getrefcount, things))
