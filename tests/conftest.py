@@ -40,6 +40,7 @@ def pytest_addoption(parser):
         help="where the conformance tests run",
     )
     parser.addoption("--every-kernel", action="store_true", help="have NVRTC compile them all")
+    parser.addoption("--rewrite-snapshots", action="store_true", help="accept new signatures")
 
 
 def pytest_ignore_collect(collection_path, config):

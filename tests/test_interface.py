@@ -9,8 +9,14 @@ import numpy as np
 import pytest
 
 import cylos
+import cylos.boosting
 from benchmarks.catalogue import LOSSES
 from cylos._loss import Loss
+from tests.support.signatures import check_snapshot
+
+
+def test_public_names_and_signatures_are_as_released(pytestconfig):
+    check_snapshot(pytestconfig, "signatures.txt", cylos, cylos.boosting)
 
 
 def test_the_table_lists_every_loss():
@@ -45,6 +51,14 @@ def test_losses_pickle_by_name(entry):
     assert pickle.dumps(entry.loss, protocol=0) == stored
     assert pickle.loads(stored) is copy.deepcopy(entry.loss) is entry.loss
     assert pickle.loads(pickle.dumps(entry.loss.grad)) == entry.loss.grad
+
+
+def test_a_stored_pickle_of_vmap_opens():
+    stored = (  # written by the first release, and never to be regenerated
+        b"\x80\x03ccylos\nvmap\nq\x00h\x00ccylos\nmse_loss\nq\x01}q\x02X\x05\x00\x00\x00inputq\x03K"
+        b"\x00s\x86q\x04Rq\x05}q\x06X\x06\x00\x00\x00targetq\x07J\xff\xff\xff\xffs\x86q\x08Rq\t."
+    )
+    assert pickle.loads(stored)([[1.0], [2.0]], [[0.0, 4.0]]).tolist() == [[1, 4], [9, 4]]
 
 
 def test_lists_scalars_and_subclasses_are_arrays(tmp_path):
