@@ -1,19 +1,10 @@
 """Beyond its results, a call allocates under 1% of its input, plus a few rows for each thread."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import cylos
-
-
-def extra_bytes(function, *args, **keywords):
-    tracemalloc.start()  # it sees the kernels' scratch memory too
-    results = function(*args, **keywords)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    return peak - sum(r.nbytes for r in (results if isinstance(results, tuple) else [results]))
+from tests.support.allocations import extra_bytes
 
 
 @pytest.mark.parametrize("method", ["__call__", "value_and_grad"])

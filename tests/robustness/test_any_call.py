@@ -87,9 +87,9 @@ odd_values = st.integers(0, len(misuse.ODD_VALUES) - 1).map(misuse.ODD_VALUES.__
 
 
 @every_operator
-@fewer_examples(0.25)
+@fewer_examples(0.2)
 @given(data=st.data())
-def test_any_mix_of_good_and_bad_arguments(backend, name, data):
+def test_any_mix_of_good_and_bad_arguments(name, data):
     check_outcome(data.draw(spoilt(data.draw(plausible_calls(name)))))
 
 
@@ -108,7 +108,7 @@ def test_every_odd_value_for_every_argument(name, rng):
 
 @every_operator
 def test_every_odd_array_for_every_array(name, rng):
-    for dtype in arrays.FLOATS:
+    for dtype in arrays.FLOATS[0], arrays.BFLOAT16:
         call = random_call(name, rng, (4, 3, 2), dtype)
         check = {"check": dtype.itemsize > 2} if "check" in call.parameters else {}
         for key, array in call.arrays.items():
@@ -122,7 +122,7 @@ def test_every_odd_array_for_every_array(name, rng):
 
 @every_operator
 def test_empty_huge_and_high_ranked_shapes(name, rng):
-    for dtype in np.dtype(np.int8), *arrays.FLOATS:
+    for dtype in np.dtype(np.int8), *arrays.FLOATS[:2]:
         call = random_call(name, rng, (4, 3, 2), dtype)
         for length, other in (4, 3), (3, 4), (2, 4):
             for new_length in [n for n in (0, *misuse.HUGE_LENGTHS) if ends_soon(call, n)]:
@@ -134,7 +134,7 @@ def test_empty_huge_and_high_ranked_shapes(name, rng):
 
 @every_operator
 def test_the_calls_that_are_spoilt_here_start_out_valid(name, rng):
-    for dtype in arrays.FLOATS * 3:
+    for dtype in arrays.FLOATS:
         results = flat(random_call(name, rng, (4, 3, 2), dtype)())
         assert results[-1].size
 

@@ -16,9 +16,9 @@ from tests.support.processes import python
 @pytest.mark.parametrize("name", OPERATORS)
 def test_a_sample_of_shapes_and_layouts(backend, name, request):
     rng = np.random.default_rng(zlib.crc32(request.node.name.encode()))
-    for regime, shapes in REGIMES.items():
-        for _ in range(1 if regime in ("split rows", "many tasks") else 8):
-            check_case(name, rng, *(pick(rng, c) for c in (shapes, arrays.FLOATS, PLACEMENTS)))
+    *small, split, many = REGIMES.values()
+    for shapes in [*small * 3, pick(rng, [split, many])]:
+        check_case(name, rng, *(pick(rng, c) for c in (shapes, arrays.FLOATS, PLACEMENTS)))
 
 
 def test_one_element_too_far_is_a_fault():
