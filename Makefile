@@ -58,7 +58,8 @@ stress-installs: | $(BIN)/python
 lint: .venv/.group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(BIN):$$PATH" cython-lint cylos/*.pyx cylos/kernels/*.pxi cylos/kernels/*/*.pxi
+	PATH="$(BIN):$$PATH" cython-lint cylos/*.pyx cylos/kernels/*.pxi cylos/kernels/*/*.pxi \
+		stress/accuracy/*.pyx stress/accuracy/*.pxi
 	$(BIN)/mypy
 
 compare: build .venv/.group-peers

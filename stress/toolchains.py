@@ -129,7 +129,9 @@ def sanitizers(copy: Copy) -> str:
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
     }
-    return copy.test(["-n=auto", *SUITE, "--ignore=tests/test_vectorisation.py"])
+    suite = ["-n=auto", "--capture=sys", *SUITE, "--ignore=tests/test_vectorisation.py"]
+    long_run = [*suite, "-m=hypothesis", "--hypothesis-profile=long"]
+    return f"{copy.test(suite)}, and in the long run {copy.test(long_run)}"
 
 
 CHECKS: dict[str, Callable[[Copy], str]] = {
