@@ -129,7 +129,7 @@ cdef class Launcher:
 def layout_key(dict arrays):
     """The arrays' dtypes, shapes and strides as bytes, or None if any must be copied first."""
     cdef index[<int>SLOTS * (2 + 2 * NUMPY_MAX_AXES)] numbers
-    cdef index used = 0, ndim
+    cdef index used = 0, ndim, axis
     cdef cnp.ndarray array
     if len(arrays) > <int>SLOTS:
         raise ValueError("there are more arrays than slots")
@@ -138,7 +138,8 @@ def layout_key(dict arrays):
         if not cnp.PyArray_ISBEHAVED_RO(array):
             return None
         numbers[used], numbers[used + 1] = cnp.PyArray_TYPE(array), ndim
-        memcpy(&numbers[used + 2], cnp.PyArray_DIMS(array), ndim * sizeof(index))
-        memcpy(&numbers[used + 2 + ndim], cnp.PyArray_STRIDES(array), ndim * sizeof(index))
+        for axis in range(ndim):
+            numbers[used + 2 + 2 * axis] = cnp.PyArray_DIM(array, axis)
+            numbers[used + 3 + 2 * axis] = cnp.PyArray_STRIDE(array, axis)
         used += 2 + 2 * ndim
     return (<char*>numbers)[:used * sizeof(index)]
