@@ -34,6 +34,8 @@ def make(calls, count):
         except (ValueError, TypeError):
             failures += 1
     gc.collect()
+    # The cache of attributes fills slowly with the names that NumPy looks up.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     return failures
 
 
