@@ -19,7 +19,7 @@ from stress.accuracy.helpers import helpers
 from stress.accuracy.losses import LOSSES
 from stress.accuracy.measure import Effort, measure
 
-STRIDE = 509
+STRIDE = 1021
 SUBJECTS = {
     dtype: {subject.name: subject for subject in helpers(dtype) + LOSSES}
     for dtype in (np.float32, np.float64)

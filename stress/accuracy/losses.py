@@ -48,7 +48,8 @@ def case_of(name: str, target: int, scales: Sequence[float]) -> Case:
     def at_level(level: str, x: np.ndarray) -> Sequence[np.ndarray]:
         use_level(level)
         t = filled(x.size, target, x.dtype)
-        return getattr(cylos, name).value_and_grad(x, t, reduction="none")
+        # A block of inputs may reach beyond the domain.
+        return getattr(cylos, name).value_and_grad(x, t, reduction="none", check=False)
 
     def in_torch(x: np.ndarray) -> Sequence[np.ndarray]:
         input = torch.from_numpy(x).requires_grad_()

@@ -66,10 +66,8 @@ class Measurement:
         """Cover a block of float32 bit patterns, measuring each run that the screen cannot pass."""
         starts = np.arange(first, first + BLOCK, RUN).astype(np.uint32)
         nodes = (NODES[:, None] + starts).view(np.float32)
-        taken = self.subject.takes(nodes)
-        pending = taken.any(axis=0)
-        if pending.sum() <= RUNS_AT_ONCE:  # as at the end of a domain, beyond which a loss raises
-            self._add_runs(case, levels, starts[pending])
+        pending = self.subject.takes(nodes).any(axis=0)
+        if not pending.any():
             return
 
         screens = [Screen(exact) for exact in exact_at(case, nodes)]

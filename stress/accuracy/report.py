@@ -53,10 +53,8 @@ def share_beyond(tally: Tally) -> str:
 def rows(measurement: Measurement) -> Iterator[str]:
     subject = measurement.subject
     for i, label in enumerate(subject.results):
-        ours, theirs = (
-            [level[i] for level in measurement.of_level.values()],
-            measurement.of_torch[i],
-        )
+        ours = [tallies[i] for tallies in measurement.of_level.values()]
+        theirs = measurement.of_torch[i]
         cells = [f"**{worst(t)}, {t.beyond} beyond**" if t.beyond else worst(t) for t in ours]
         cells += [place(max(ours, key=lambda tally: tally.worst)), worst(theirs), place(theirs)]
         cells += [worst(measurement.of_torch_if_ordinary[i]), share_beyond(theirs)]

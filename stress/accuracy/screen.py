@@ -11,8 +11,8 @@ from stress.accuracy.building import probe
 from stress.accuracy.errors import overflow_of, unit_of_error
 from stress.accuracy.subject import Exact
 
-RUN = 1024
-FITTED, CHECKED = [0, 256, 767, RUN - 1], [100, 511]
+RUN = 2048
+FITTED, CHECKED = [0, 512, 1535, RUN - 1], [200, 1023]
 NODES = np.uint32(FITTED + CHECKED)  # positions in a run
 LARGEST_MISFIT = 0.001  # eps
 
