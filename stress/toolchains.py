@@ -87,7 +87,8 @@ def serial(copy: Copy) -> str:
         raise SystemExit("the build gave no warning that it lacks OpenMP")
     copy.expect("built without OpenMP")
     copy.environment["CYLOS_SIMD"] = "baseline"  # which is all that Apple's processors get
-    return copy.test(["-n=auto", *SUITE])
+    threads = ["tests/test_runtime.py", "tests/robustness/test_concurrency.py"]
+    return copy.test(["-n=auto", *CORE, *threads])
 
 
 def no_avx(copy: Copy) -> str:

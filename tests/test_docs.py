@@ -2,18 +2,15 @@
 
 import doctest
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cylos
+from tests.support.pages import PAGES, ROOT, SCRIPTS, code_blocks
 
-ROOT = Path(__file__).parents[1]
-TEXTS = {name: getattr(cylos, name).__doc__ for name in cylos.__all__} | {
-    page.name: page.read_text().replace("```", "")
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-}
+TEXTS = {name: getattr(cylos, name).__doc__ for name in cylos.__all__}
+TEXTS |= {name: text.replace("```", "") for name, text in PAGES.items()}
 
 
 @pytest.mark.parametrize("name", [name for name, text in TEXTS.items() if ">>>" in text])
@@ -22,6 +19,11 @@ def test_examples(name):
         TEXTS[name], {"cylos": cylos, "np": np}, name, name, 0
     )
     assert doctest.DocTestRunner().run(test).failed == 0
+
+
+@pytest.mark.parametrize("name", sorted(PAGES.keys() - SCRIPTS))
+def test_no_example_goes_unrun(name):
+    assert [block for block in code_blocks(name) if not block.startswith(">>>")] == []
 
 
 def test_the_demo_reaches_scikit_learns_optimum(capsys):
