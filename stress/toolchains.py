@@ -120,7 +120,8 @@ def aarch64(copy: Copy) -> str:
 
 
 def sanitizers(copy: Copy) -> str:
-    copy.build(copy.script(f'exec gcc "$@" -O1 -g1 {SANITIZERS}'))
+    # -O1 keeps the build short. The flag after it restores the fused products that exp relies on.
+    copy.build(copy.script(f'exec gcc "$@" -g1 -O1 -fexpensive-optimizations {SANITIZERS}'))
     libraries = (
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
