@@ -103,7 +103,7 @@ def odd_outs(result, arguments):
 
 def _contents(call):
     return {
-        name: np.asarray(array).tobytes()
+        name: np.asarray(array).squeeze().tobytes()  # early NumPy 2 stops at 32 axes
         for name, array in call.arrays.items()
         if name != "out" and array.size < 2**24
     }
