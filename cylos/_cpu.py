@@ -7,9 +7,17 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from cylos import _runtime
 from cylos._arrays import Array
 from cylos._plan import Launcher, Plan
+
+try:
+    import cylos._runtime as _runtime
+except ModuleNotFoundError:
+    raise ImportError(
+        f"cylos in {os.path.dirname(__file__)} is not compiled for this Python: "
+        "run from outside its source tree, or build it in place with `pip install -e .`"
+    ) from None
+
 from cylos._threads import get_num_threads
 
 

@@ -1,7 +1,9 @@
 """Threads, SIMD levels and importing."""
 
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -95,6 +97,19 @@ def test_a_level_that_the_processor_lacks_is_an_error():
     assert "CYLOS_SIMD is 'neon', expected" in python("-m", "cylos", CYLOS_SIMD="neon").stderr
     with pytest.raises(ImportError, match="supports: baseline, avx2"):
         _cpu._choose_level(["baseline", "avx2"], "avx512")
+
+
+def test_a_source_tree_that_is_not_built_says_so(tmp_path):
+    unbuilt = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(Path(cylos.__file__).parent, tmp_path / "cylos", ignore=unbuilt)
+    # An editable install's finder would supply the missing modules.
+    script = f"""
+import sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder)]
+sys.path.insert(0, {str(tmp_path)!r})
+import cylos
+"""
+    assert "is not compiled for this Python" in python("-c", script).stderr
 
 
 def test_importing_loads_no_third_party_package_but_numpy():
