@@ -22,4 +22,6 @@ def check_case(name, rng, shape, dtype, placement):
     layout, by_row = placement
     out_layout = pick(rng, [layout, pick(rng, arrays.STRIDED_LAYOUTS)])
     call = random_call(name, rng, shape, dtype)
-    check_beside_guard_pages(call, layout, out_layout, by_row and shape[0] <= 260)
+    # A process may have only so many mappings, and each row would take two.
+    rows = max([shape[0], *(len(array) for array in call.arrays.values() if array.ndim > 1)])
+    check_beside_guard_pages(call, layout, out_layout, by_row and rows <= 260)
