@@ -8,16 +8,8 @@ from importlib.util import find_spec
 import numpy as np
 
 from cylos._arrays import Array
+from cylos._compiled import runtime
 from cylos._plan import Launcher, Plan
-
-try:
-    import cylos._runtime as _runtime
-except ModuleNotFoundError:
-    raise ImportError(
-        f"cylos in {os.path.dirname(__file__)} is not compiled for this Python: "
-        "run from outside its source tree, or build it in place with `pip install -e .`"
-    ) from None
-
 from cylos._threads import get_num_threads
 
 
@@ -32,10 +24,9 @@ def _choose_level(supported: list[str], requested: str) -> str:
     return requested
 
 
-SIMD_LEVELS = [level for level in _runtime.simd_levels() if find_spec(f"cylos._kernels_{level}")]
+SIMD_LEVELS = [level for level in runtime.simd_levels() if find_spec(f"cylos._kernels_{level}")]
 SIMD_LEVEL = _choose_level(SIMD_LEVELS, os.environ.get("CYLOS_SIMD", ""))
 _kernels = import_module(f"cylos._kernels_{SIMD_LEVEL}")
-
 
 empty = np.empty
 

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-from cylos import _runtime
+from cylos._compiled import runtime
 from cylos._options import optional_integer
 
 # OpenMP ends the process if it cannot start a thread, so absurd counts are refused.
@@ -41,10 +41,10 @@ def get_num_threads() -> int:
         return 1
     if _chosen is not None:
         return _chosen
-    requested = min(_runtime.requested_threads(), _MOST_THREADS)
+    requested = min(runtime.requested_threads(), _MOST_THREADS)
     if _SET_BY_ENVIRONMENT:
         return requested
-    return min(requested, _runtime.usable_processors(), _quota())
+    return min(requested, runtime.usable_processors(), _quota())
 
 
 @contextmanager
@@ -84,4 +84,4 @@ def _words(file: Path) -> list[str]:
 
 
 # A forked child would wait for ever on the threads of its parent's pool.
-os.register_at_fork(before=_runtime.release_threads)
+os.register_at_fork(before=runtime.release_threads)
