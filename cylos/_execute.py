@@ -1,5 +1,6 @@
 """Running any operator: arrays, to prepared plans, to the backend, to results."""
 
+import operator
 import sys
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -51,8 +52,12 @@ def execute(
     outs: Mapping[str, Array] | None = None,
     may_overwrite: Collection[str] = (),
     check: bool = True,
+    origins: Mapping[str, Shape] | None = None,
 ) -> None:
-    """Run an operator, and add its results to `arrays`. `outs` has any that the caller gives."""
+    """Run an operator, and add its results to `arrays`. `outs` has any that the caller gives.
+
+    For arrays that are chunks of larger ones, `origins` has the indices that errors count from.
+    """
     in_place = False
     if outs:
         for name, out in outs.items():
@@ -63,9 +68,9 @@ def execute(
 
         backend = backend_for(arrays)
         with backend.device():
-            _run(backend, prepare, settings, arrays, options, in_place, check)
+            _run(backend, prepare, settings, arrays, options, in_place, check, origins)
     else:
-        _run(_cpu, prepare, settings, arrays, options, in_place, check)
+        _run(_cpu, prepare, settings, arrays, options, in_place, check, origins)
     if outs:
         for name, out in outs.items():
             if arrays[name] is not out:  # it was unaligned or byte-swapped
@@ -80,6 +85,7 @@ def _run(
     options: tuple[float, ...],
     in_place: bool,
     check: bool,
+    origins: Mapping[str, Shape] | None,
 ) -> None:
     key = backend.make_readable(arrays), backend, prepare, settings, *arrays
     program = _programs.get(key)
@@ -96,7 +102,7 @@ def _run(
     for plan, launch in checking_steps if in_place and check else steps:
         fault = launch(arrays, options, check)
         if fault is not None:
-            raise _error(prepared, plan, arrays, *fault)
+            raise _error(prepared, plan, arrays, origins, *fault)
 
 
 def _program_for(
@@ -114,13 +120,18 @@ def _program_for(
 
 
 def _error(
-    prepared: Prepared, plan: Plan, arrays: dict[str, Array], position: int, slot: int
+    prepared: Prepared,
+    plan: Plan,
+    arrays: dict[str, Array],
+    origins: Mapping[str, Shape] | None,
+    position: int,
+    slot: int,
 ) -> ValueError:
     name = next(walk.name for walk in plan.walks if walk.slot == slot)
     index = plan.space.coordinates(position)
     whole = prepared.batching.index_into(name, index)
     if len(whole) > arrays[name].ndim:  # class ids lack the class axis
         whole = prepared.batching.index_into(name, without(index, plan.space.class_axis))
-    # A Dask task moves the index in this wording from its chunk to the whole array.
-    where = f"{name}[{', '.join(map(str, whole))}]" if whole else name
+    shown = map(operator.add, origins[name], whole) if origins else whole
+    where = f"{name}[{', '.join(map(str, shown))}]" if whole else name
     return ValueError(f"{where} is {arrays[name][whole]!s}, expected {prepared.expected[name]}")

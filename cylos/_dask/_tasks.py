@@ -1,6 +1,5 @@
 """What a worker does with one block: the in-memory call, on one thread."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +14,6 @@ from cylos._threads import serially
 from cylos._views import Shape
 
 Region = tuple[slice, ...]  # of the call's axes
-
-_NAMED_ELEMENT = re.compile(r"(\w+)\[([\d, ]+)\]( is .*)")
 
 
 @dataclass(frozen=True)
@@ -36,14 +33,12 @@ class BlockTask:
             while isinstance(chunk, list):  # Dask adds a list for each axis that stretches
                 [chunk] = chunk
             arrays[name] = as_array(name, chunk)
-        arguments = set(arrays)
-        try:
-            with serially():
-                execute(self.prepare, self.settings, arrays, self.options, check=self.check)
-        except ValueError as error:
-            error.args = (self._in_whole_array(str(error), region),)
-            raise
-        return {name: array for name, array in arrays.items() if name not in arguments}
+        origins = {name: tuple(p.start for p in self._part(name, region)) for name in arrays}
+        with serially():
+            execute(
+                self.prepare, self.settings, arrays, self.options, check=self.check, origins=origins
+            )
+        return {name: array for name, array in arrays.items() if name not in origins}
 
     def _part(self, name: str, region: Region) -> Region:
         return tuple(slice(0, 1) if a is None else region[a] for a in self.placements[name])
@@ -51,15 +46,6 @@ class BlockTask:
     def _stand_in(self, name: str, region: Region) -> Array:
         shape = [part.stop - part.start for part in self._part(name, region)]
         return stand_in(shape, self.unread[name].newbyteorder("="))
-
-    def _in_whole_array(self, message: str, region: Region) -> str:
-        """Move the index that an error names from the chunk to the whole argument."""
-        found = _NAMED_ELEMENT.fullmatch(message)
-        if found is None:
-            return message
-        name, index, rest = found.groups()
-        parts = zip(self._part(name, region), index.split(","), strict=True)
-        return f"{name}{[int(part.start) + int(i) for part, i in parts]}{rest}"
 
 
 def pick(results: Mapping[str, Array], name: str, summed: Shape) -> Array:
