@@ -2,7 +2,7 @@
 #
 # A bare literal is a double and would widen float arithmetic, hence the casts to real.
 
-from libc.math cimport INFINITY, M_LN2, M_LOG2E, M_SQRT1_2, NAN, fabs, fabsf, sqrt, sqrtf
+from libc.math cimport INFINITY, M_LN2, M_LOG2E, M_SQRT1_2, NAN, fabs, fabsf, fma, fmaf, sqrt, sqrtf
 
 cdef extern from "platform.h":
     const bint FUSES_MULTIPLY_ADD
@@ -20,6 +20,14 @@ cdef inline real square_root(real x) noexcept nogil:
         return sqrtf(x)
     else:
         return sqrt(x)
+
+
+cdef inline real multiply_add(real a, real b, real c) noexcept nogil:
+    """a * b + c, rounded once. It is a call into libm unless FUSES_MULTIPLY_ADD."""
+    if real is float:
+        return fmaf(a, b, c)
+    else:
+        return fma(a, b, c)
 
 
 cdef inline real at_least(real x, real floor) noexcept nogil:
@@ -50,7 +58,7 @@ cdef inline real split_exp(real x, real* power, bint of_gap) noexcept nogil:
     cdef real n = shifted - shift
     cdef real r = (x - n * ln2_high) - n * ln2_low
     if of_gap and FUSES_MULTIPLY_ADD:
-        r = x - n * <real>M_LN2
+        r = multiply_add(n, <real>-M_LN2, x)
     if real is float:
         power[0] = float_from(float_bits(shifted) << 23)
     else:
@@ -70,7 +78,9 @@ cdef inline real exp_up_to_zero(real x, bint of_gap) noexcept nogil:
     cdef real power
     cdef real m = split_exp(x, &power, of_gap)
     # On its own, m * power would be flushed to 0 while it still counted.
-    cdef real result = m * power + power if FUSES_MULTIPLY_ADD else (m + <real>1) * power
+    cdef real result = (m + <real>1) * power
+    if FUSES_MULTIPLY_ADD:
+        result = multiply_add(m, power, power)
     return <real>0 if exp_underflows(x) else result
 
 

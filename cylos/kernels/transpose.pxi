@@ -11,8 +11,9 @@ cdef inline bint needs_transposing(const Walk* walk, const Patch* patch) noexcep
 
 
 cdef inline void transpose_singly(
-    Unaliased rows, index pitch, index count, Unaliased lines, index width, bint to_lines, real* _
+    Unaliased rows, index pitch, index count, Unaliased lines, index width, bint to_lines, real _
 ) noexcept nogil:
+    """The last argument only chooses the type."""
     cdef index row, line
     for row in range(count):
         for line in range(width):
@@ -28,14 +29,14 @@ cdef inline void transpose(
     cdef index done = 0, count = patch.length, width = patch.runs
     # With constant sizes, the compiler finds the shuffles itself.
     if pitch == width == 2:
-        transpose_singly(rows, 2, count, lines, 2, to_lines, lines)
+        transpose_singly(rows, 2, count, lines, 2, to_lines, <real>0)
     elif pitch == width == 3:
-        transpose_singly(rows, 3, count, lines, 3, to_lines, lines)
+        transpose_singly(rows, 3, count, lines, 3, to_lines, <real>0)
     else:
         if real is float:
             done = transpose_rows(rows, pitch, count, lines, width, to_lines)
         rows, lines = rows + done * pitch, lines + done
-        transpose_singly(rows, pitch, count - done, lines, width, to_lines, lines)
+        transpose_singly(rows, pitch, count - done, lines, width, to_lines, <real>0)
 
 
 cdef inline Patch as_rows(const Patch* patch) noexcept nogil:
