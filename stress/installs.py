@@ -9,24 +9,18 @@ and with the oldest. The SIMD levels take turns. Needs git, make and pip 25.1 or
 import argparse
 import json
 import os
-import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
-import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-WHEEL_TESTS = PROJECT["tool"]["cibuildwheel"]
+from .commands import PROJECT, ROOT, SUITE, WHEEL_TESTS, StepFailed, last_line, output_of
+
 SOURCES = ["wheel", "sdist", "git"]
 COLUMNS = ["Python", "Source", "NumPy", "SIMD", "Result", "Seconds"]
-# pytest's workers fill the cores, so threads that spin while they wait only slow the others.
-NO_SPINNING = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
 
 DESCRIBE = """
 import json, cylos
@@ -34,10 +28,6 @@ from cylos import _cpu, _runtime
 openmp = _runtime.openmp()
 print(json.dumps([cylos.__file__, openmp and openmp[1].decode(), _cpu.SIMD_LEVELS]))
 """
-
-
-class StepFailed(Exception):
-    """The argument is all that the step printed, and its last line goes in the table."""
 
 
 @dataclass
@@ -49,14 +39,9 @@ class Row:
 
 
 def run(*command: str | Path, cwd: Path = ROOT, **variables: str) -> str:
+    """Return the last line that the command printed."""
     inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "CYLOS_SIMD")}
-    done = subprocess.run(
-        command, cwd=cwd, env=inherited | variables, capture_output=True, text=True
-    )
-    if done.returncode:
-        printed = f"{done.stdout}\n{done.stderr}".strip() or f"exit status {done.returncode}"
-        raise StepFailed(f"$ {shlex.join(map(str, command))}\n{printed}")
-    return done.stdout.strip()
+    return last_line(output_of(*command, cwd=cwd, environment=inherited | variables))
 
 
 def version_of(python: str) -> str | None:
@@ -152,13 +137,7 @@ class Installation:
     def test(self, numpy: str, level: str, options: Sequence[str]) -> str:
         # In one command, so that pip picks a SciPy which accepts this NumPy.
         self.pip("install", "--no-compile", "--group", "test", f"numpy=={numpy}")
-        _, *arguments = shlex.split(WHEEL_TESTS["test-command"])
-        report = run(self.python, *arguments, "-q", *options, cwd=self.tests, CYLOS_SIMD=level)
-        return last_line(report)
-
-
-def last_line(text: str) -> str:
-    return text.splitlines()[-1]
+        return run(self.python, *SUITE, "-q", *options, cwd=self.tests, CYLOS_SIMD=level)
 
 
 def failure(error: StepFailed, numpy: str = "", level: str = "") -> Row:
@@ -220,7 +199,7 @@ def main() -> None:
     pythons = [os.path.abspath(shutil.which(p) or p) for p in wanted if p not in missing]
 
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(NO_SPINNING | compiler_cache(Path(folder)))
+        os.environ.update(compiler_cache(Path(folder)))
         clone = Path(folder, "cylos")
         run("git", "clone", ROOT, clone)
         print(f"Commit {run('git', 'rev-parse', '--short', 'HEAD', cwd=clone)}.")

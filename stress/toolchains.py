@@ -6,20 +6,18 @@ gcc-aarch64-linux-gnu and qemu-user.
 
 import argparse
 import os
-import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from . import debian_root
+from .commands import ROOT, SUITE, StepFailed, last_line, output_of
 
-ROOT = Path(__file__).parents[1]
-SUITE = ["tests", "--ignore=tests/peers", "--ignore=tests/gpu"]
 # What an emulator gets through in a few minutes.
-CORE = [
+CORE = ["-m", "pytest"] + [
     f"tests/conformance/test_{name}.py"
     for name in (
         *("hard_cases", "recorded", "values", "hessians"),
@@ -45,17 +43,9 @@ class Copy:
             shutil.copy(ROOT / name, folder / name)
 
     def output(self, *arguments: str, **environment: str) -> str:
-        done = subprocess.run(
-            [*self.python, *arguments],
-            cwd=self.folder,
-            env=self.environment | environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
+        return output_of(
+            *self.python, *arguments, cwd=self.folder, environment=self.environment | environment
         )
-        if done.returncode != 0:
-            raise SystemExit(f"{done.stdout}\n{shlex.join(arguments)} failed in {self.folder}")
-        return done.stdout
 
     def build(self, compiler: str, **environment: str) -> str:
         command = "setup.py", "build_ext", "--inplace"
@@ -67,28 +57,28 @@ class Copy:
         path.chmod(0o755)
         return str(path)
 
-    def test(self, arguments: Sequence[str]) -> str:
-        return self.output("-m", "pytest", "-q", *arguments).splitlines()[-1]
+    def test(self, *arguments: str) -> str:
+        return last_line(self.output(*arguments, "-q"))
 
     def expect(self, fact: str) -> None:
         report = self.output("-m", "cylos")
         if fact not in report:
-            raise SystemExit(f"{report}\nexpected {fact!r} in the report")
+            raise StepFailed(f"{report}\nexpected {fact!r} in the report")
 
 
 def clang(copy: Copy) -> str:
     copy.build("clang")
     copy.expect("libomp")
-    return copy.test(["-n=auto", *SUITE])
+    return copy.test(*SUITE)
 
 
 def serial(copy: Copy) -> str:
     if "cylos will use one thread" not in copy.build(copy.script(CLANG_WITHOUT_OPENMP)):
-        raise SystemExit("the build gave no warning that it lacks OpenMP")
+        raise StepFailed("the build gave no warning that it lacks OpenMP")
     copy.expect("built without OpenMP")
     copy.environment["CYLOS_SIMD"] = "baseline"  # which is all that Apple's processors get
     threads = ["tests/test_runtime.py", "tests/robustness/test_concurrency.py"]
-    return copy.test(["-n=auto", *CORE, *threads])
+    return copy.test(*CORE, *threads, "-n=auto")
 
 
 def no_avx(copy: Copy) -> str:
@@ -96,7 +86,7 @@ def no_avx(copy: Copy) -> str:
         shutil.copy(module, copy.folder / "cylos")
     copy.python = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable]
     copy.expect("baseline (available: baseline)")
-    return copy.test(CORE)
+    return copy.test(*CORE)
 
 
 def aarch64(copy: Copy) -> str:
@@ -116,12 +106,11 @@ def aarch64(copy: Copy) -> str:
     copy.python.append(f"{root}/usr/bin/python3.11")
     copy.environment["PYTHONPATH"] = f"{root}/site"
     copy.expect("baseline (available: baseline)")
-    return copy.test(CORE)
+    return copy.test(*CORE)
 
 
 def sanitizers(copy: Copy) -> str:
-    # -O1 keeps the build short. The flag after it restores the fused products that exp relies on.
-    copy.build(copy.script(f'exec gcc "$@" -g1 -O1 -fexpensive-optimizations {SANITIZERS}'))
+    copy.build(copy.script(f'exec gcc "$@" -g1 -O1 {SANITIZERS}'))  # -O1 keeps it short
     libraries = (
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
@@ -131,9 +120,9 @@ def sanitizers(copy: Copy) -> str:
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
     }
-    suite = ["-n=auto", "--capture=sys", *SUITE, "--ignore=tests/test_vectorisation.py"]
+    suite = [*SUITE, "--capture=sys", "--ignore=tests/test_vectorisation.py"]
     long_run = [*suite, "-m=hypothesis", "--hypothesis-profile=long"]
-    return f"{copy.test(suite)}, and in the long run {copy.test(long_run)}"
+    return f"{copy.test(*suite)}, and in the long run {copy.test(*long_run)}"
 
 
 CHECKS: dict[str, Callable[[Copy], str]] = {
