@@ -36,8 +36,10 @@ def in_torch(options: Any, *arrays: np.ndarray) -> tuple[Any, ...]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
-    restart_with_a_warm_allocator()
+    parser.add_argument("--cold", action="store_true", help="leave the allocator as it comes")
+    arguments = parser.parse_args()
+    if not arguments.cold:
+        restart_with_a_warm_allocator()
     rng = np.random.default_rng(0)
     input, weight = (rng.standard_normal((n, FEATURES), np.float32) for n in (TOKENS, CLASSES))
     arrays = input, weight / FEATURES**0.5, rng.integers(0, CLASSES, TOKENS)
@@ -57,7 +59,7 @@ def main() -> None:
         for found, ours in zip(results, wanted, strict=True):
             assert np.abs(found - ours).max() <= 1e-4 * np.abs(ours).max(), f"{name} disagrees"
     seconds = in_turns(
-        {name: partial(median_seconds, call) for name, call in calls.items()}, rounds
+        {name: partial(median_seconds, call) for name, call in calls.items()}, arguments.rounds
     )
     print(f"| {TOKENS}x{FEATURES}x{CLASSES} | seconds | extra memory, of the logits' |")
     print("|---|--:|--:|")
