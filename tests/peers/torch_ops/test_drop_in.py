@@ -3,8 +3,6 @@
 import inspect
 import itertools
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -26,6 +24,8 @@ from tests.peers.torch_ops.support import (
     sample,
     value_and_grad,
 )
+from tests.support.processes import python
+from tests.support.signatures import DATA
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 
@@ -82,6 +82,14 @@ def test_modules_are_their_functions(name):
         expected = ours(name)(input, target, sample_weight=weights, **options)
         assert torch.equal(module(input, target, sample_weight=weights), expected)
         assert module.state_dict().keys() == options.keys() & {"weight", "pos_weight"}
+
+
+def test_a_stored_module_opens():
+    stored = pickle.loads((DATA / "cross_entropy_module.pickle").read_bytes())
+    options = {"reduction": "sum", "label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0}
+    call = sample("cross_entropy")
+    assert type(stored) is cylos.torch.CrossEntropyLoss
+    assert torch.equal(stored(*call), cross_entropy(*call, axis=-1, **options))
 
 
 @pytest.mark.parametrize("name", SHARED)
@@ -236,6 +244,6 @@ def test_bad_arguments_are_named(change, error, message):
 
 def test_without_pytorch_the_import_names_the_extra():
     code = "import sys; sys.modules['torch'] = None; import cylos; print('ok'); import cylos.torch"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    result = python("-c", code)
     assert result.stdout == "ok\n"
     assert "install cylos[torch]" in result.stderr
