@@ -73,16 +73,16 @@ def _convert(kernel: str, arguments: dict[str, Any]) -> Dtype:
 @lru_cache(maxsize=256, typed=True)
 def _promote(kernel: str, *kinds: Dtype | type) -> Dtype:
     for name, kind in zip(_TENSORS, kinds, strict=True):
-        if not isinstance(kind, type) and not _dtypes.is_number(kind):
+        if isinstance(kind, type):
+            continue
+        if not _dtypes.is_number(kind):
             raise TypeError(f"{name} has dtype {kind}, expected numbers")
+        _dtypes.float_dtype(name, kind)  # refuses long double
     dtype: Dtype = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
     if dtype.kind == "b" or (kernel == "addcdiv" and _dtypes.is_integer(dtype)):
         raise TypeError(
             f"input, tensor1 and tensor2 promote to {dtype}, expected one of them to be a float"
         )
-    for name, kind in zip(_TENSORS, kinds, strict=True):
-        if not isinstance(kind, type):
-            _dtypes.float_dtype(name, kind)  # refuses long double
     return dtype.newbyteorder("=")
 
 

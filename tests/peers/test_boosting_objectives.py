@@ -1,8 +1,6 @@
 """The objectives on their own: derivatives, starting scores, pickles and errors."""
 
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,7 +9,8 @@ from scipy.special import expit, softmax
 
 import cylos
 from cylos.boosting import LightGBMObjective, XGBoostObjective
-from tests.peers.test_boosting import ROOT, TRAINABLE, per_row, problem
+from tests.peers.test_boosting import TRAINABLE, per_row, problem
+from tests.support.processes import output_of
 
 each_trainable = pytest.mark.parametrize(
     ("loss", "options", "kind"), [case[:3] for case in TRAINABLE], ids=str
@@ -139,7 +138,7 @@ def test_a_pickle_of_a_later_format_is_refused():
 
 def test_no_booster_is_imported():
     code = "import sys, cylos.boosting; print({'xgboost', 'lightgbm', 'sklearn'} & {*sys.modules})"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+    assert output_of(code) == "set()\n"
 
 
 @pytest.mark.parametrize(

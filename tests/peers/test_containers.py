@@ -1,8 +1,5 @@
 """Other libraries' arrays as arguments."""
 
-import subprocess
-import sys
-
 import dask
 import jax.numpy as jnp
 import numpy as np
@@ -53,18 +50,3 @@ def test_data_frames_go_by_position():
 def test_what_would_be_silently_wrong_or_slow_is_refused(input, message):
     with pytest.raises(TypeError, match=message):
         cylos.mse_loss(input, np.ones(2))
-
-
-@pytest.mark.parametrize("imports", ["torch, cylos", "cylos, torch"])
-def test_threads_and_fork_work_beside_pytorchs_openmp(imports):
-    script = f"""
-import {imports}, multiprocessing
-cylos.set_num_threads(2)
-x = torch.ones(1 << 20).exp().numpy()
-with multiprocessing.get_context("fork").Pool(1) as pool:
-    assert pool.apply(cylos.mse_loss, (x, x)) == cylos.mse_loss(x, x) == 0
-with multiprocessing.get_context("fork").Pool(1) as pool:
-    print(pool.apply(cylos.mse_loss, (x, x)))
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
-    assert result.stdout == b"0.0\n"

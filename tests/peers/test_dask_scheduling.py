@@ -1,8 +1,6 @@
 """What is read, when and on how many threads, on the threaded scheduler and on a cluster."""
 
 import contextlib
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +15,7 @@ import cylos
 from benchmarks.catalogue import LOSSES
 from cylos._dask import _tasks
 from tests.support.pages import ROOT, run_page
+from tests.support.processes import output_of, python
 from tests.support.reference import expected
 
 RNG = np.random.default_rng(0)
@@ -215,8 +214,8 @@ def test_workers_start_no_kernel_threads(client):
 
 
 def test_cylos_does_not_import_dask():
-    script = "import cylos, sys; cylos.mse_loss([1], [2]); sys.exit('dask' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
+    script = "import cylos, sys; cylos.mse_loss([1], [2]); print('dask' in sys.modules)"
+    assert output_of(script) == "False\n"
 
 
 def test_the_docs_page_runs():
@@ -227,8 +226,8 @@ def test_the_docs_page_runs():
 
 
 def test_the_example_takes_four_times_the_workers_memory():
-    command = [sys.executable, ROOT / "examples/larger_than_memory.py"]
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    ratio, lazy, mapped, grad_is_equal = (line.split()[-1] for line in output.splitlines())
+    child = python(ROOT / "examples/larger_than_memory.py")
+    assert child.returncode == 0, child.stderr
+    ratio, lazy, mapped, grad_is_equal = (line.split()[-1] for line in child.stdout.splitlines())
     assert (ratio, grad_is_equal) == ("4", "True")
     assert float(lazy) == pytest.approx(float(mapped), rel=8 * float(np.finfo(np.float32).eps))

@@ -29,10 +29,8 @@ def upload(cupy, host):
     if host.size == 0:
         return cupy.empty(host.shape, host.dtype)
     low, high = np.lib.array_utils.byte_bounds(host)
-    staged, start = (
-        np.full(low % 16 + high - low, 0xFF, np.uint8),
-        low % 16 + host.ctypes.data - low,
-    )
+    staged = np.full(low % 16 + high - low, 0xFF, np.uint8)
+    start = low % 16 + host.ctypes.data - low
     np.ndarray(host.shape, host.dtype, staged, start, host.strides)[...] = host
     return cupy.ndarray(host.shape, host.dtype, cupy.asarray(staged).data + start, host.strides)
 

@@ -7,8 +7,9 @@ template <class T, bool Divides> INLINE void combine_reals(const Job& job) {
             constexpr int N = decltype(x)::size;
             x = load_items<T, N>(job, INPUT, i);
             auto a = load_items<T, N>(job, TARGET, i), b = load_items<T, N>(job, EXTRA, i);
-            FOR_EACH(k, x)
-            x.at[k] += Divides ? (value * a.at[k]) / b.at[k] : (value * a.at[k]) * b.at[k];
+            FOR_EACH(k, x) {
+                x.at[k] += Divides ? (value * a.at[k]) / b.at[k] : (value * a.at[k]) * b.at[k];
+            }
             store_items<T>(job, VALUE, i, x);
         };
         for_each_strip(items_at<T, 1>(job, VALUE, 0), all_are_runs(job), share, visit);
@@ -26,9 +27,8 @@ template <class Combine> INLINE void for_each_result(const Job& job, Combine com
 
 INLINE void combine_integers(const Job& job) {
     for_each_result(job, [&](Index i, char* result, int dtype) {
-        auto at = [&](Slot slot) {
-            return Bits(item_of<Index>(job, slot, i));
-        };  // so that it wraps
+        // Unsigned arithmetic wraps.
+        auto at = [&](Slot slot) { return Bits(item_of<Index>(job, slot, i)); };
         write_any(result, dtype, at(INPUT) + at(WEIGHT) * at(TARGET) * at(EXTRA));
     });
 }

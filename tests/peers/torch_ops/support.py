@@ -18,9 +18,8 @@ def ours(name):
 def sample(name, shape=(3, 4), dtype=torch.float64, seed=0):
     """Return an input that requires grad, and a target. Classes are on axis 1."""
     input, target = map(torch.tensor, LOSSES[name].sample(np.random.default_rng(seed), shape, 1))
-    return input.to(dtype).requires_grad_(), target.to(
-        dtype
-    ) if target.is_floating_point() else target
+    target = target.to(dtype) if target.is_floating_point() else target
+    return input.to(dtype).requires_grad_(), target
 
 
 def value_and_grad(function, input, *args, **kwargs):

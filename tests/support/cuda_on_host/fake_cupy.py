@@ -13,7 +13,7 @@ import numpy as np
 from tests.support.cuda_on_host import runner
 from tests.support.cuda_on_host.formula_switch import share_among_formulas
 
-events = Counter()  # of launches, and of waits for the device
+events = Counter()  # of waits for the device
 _allocations = weakref.WeakValueDictionary()
 _current_devices = [0]
 
@@ -161,7 +161,6 @@ class RawKernel:
     def __call__(self, grid, block, args, *, shared_mem=0):
         if shared_mem > self.max_dynamic_shared_size_bytes:
             raise runner.KernelError(f"{shared_mem} bytes of shared memory were not asked for")
-        events["launches"] += 1
         # As in CuPy, a NumPy array of one element is passed by value.
         values = [
             np.uint64(arg.data.ptr) if isinstance(arg, ndarray) else np.asarray(arg).reshape(())[()]
