@@ -17,9 +17,9 @@ def check_out(out: Array, arguments: Mapping[str, Array], may_be: Collection[str
     if not isinstance(out, np.ndarray):
         kind = "Dask array" if is_dask_array(out) else type(out).__name__
         raise TypeError(f"out is a {kind}, expected a NumPy or CuPy array")
-    if _overlaps_itself(out):  # first, since np.broadcast_arrays' results warn of the next test
+    if _overlaps_itself(out):
         raise ValueError(f"out has strides {out.strides}, expected elements that do not overlap")
-    if not out.flags.writeable:
+    if _is_read_only(out):
         raise ValueError("out is read-only, expected a writable array")
     in_place = False
     for name, array in arguments.items():
@@ -58,6 +58,12 @@ def _overlaps_itself(array: Array) -> bool:
             return True
         extent += stride * (length - 1)
     return False
+
+
+def _is_read_only(array: Array) -> bool:
+    if 0 in array.strides:  # as in np.broadcast_arrays' results, whose flag warns when it is read
+        return bool(array.__array_interface__["data"][1])
+    return not array.flags.writeable
 
 
 def _is_same(a: Array, b: Array) -> bool:

@@ -171,6 +171,13 @@ def test_out_may_be_the_input_but_may_not_otherwise_overlap():
     np.testing.assert_array_equal(memory[:9], 2 * np.arange(9))
 
 
+def test_out_from_broadcast_arrays_is_read_only_even_without_overlap():
+    input = np.zeros((1, 3))
+    with pytest.raises(ValueError, match="out is read-only"):
+        cylos.softmax(input, out=np.broadcast_arrays(np.zeros(3), input)[0])
+    assert cylos.softmax(input, out=np.zeros(3)[None]).sum() == 1
+
+
 def test_out_may_interleave_with_an_argument():
     memory = np.arange(8.0)
     cylos.mse_loss.grad(memory[::2], np.zeros(4), reduction="sum", out=memory[1::2])

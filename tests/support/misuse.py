@@ -44,10 +44,11 @@ def as_dtype(array, dtype):
 def with_element(array, position, number):
     """A copy, of a wider dtype if need be, with one element replaced."""
     with np.errstate(all="ignore"):
-        holds_it = array.dtype.kind not in "iub" or np.array(number).astype(array.dtype) == number
-        changed = array.astype(array.dtype if holds_it else np.array(number).dtype, order="C")
+        number = np.array(number)
+        holds_it = array.dtype.kind not in "iub" or number.astype(array.dtype) == number
+        changed = array.astype(array.dtype if holds_it else number.dtype, order="C")
         if changed.size:
-            changed.reshape(-1)[position % changed.size] = np.array(number).astype(changed.dtype)
+            changed.reshape(-1)[position % changed.size] = number.astype(changed.dtype)
     return changed
 
 
