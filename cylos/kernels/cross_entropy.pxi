@@ -55,7 +55,7 @@ cdef void measure_labels(
         gap = origin_for(table[PEAK + r]) - picked[r]
         table[MASS + r] += mass
         table[SPREAD + r] += times(mass, gap)
-        table[HIDDEN + r] = exp_of_gap(-gap)
+        table[HIDDEN + r] = lifted_exp(-gap)
 
 
 cdef void find_losses(const Job* job, real* table) noexcept nogil:
@@ -81,10 +81,10 @@ cdef void find_factors(const Tile* tile, bint with_mass, real* table) noexcept n
 
 
 cdef inline void find_shortfalls(const Tile* tile, const real* table, real* into) noexcept nogil:
-    """The total less the hidden label's exponential: its gradient's numerator, negated."""
+    """The total less the hidden label's exponential, lifted: its gradient's numerator, negated."""
     cdef index r
     for r in range(tile.rows):
-        into[r] = (<real>1 - table[HIDDEN + r]) + table[EXCESS + r]
+        into[r] = (lifted(<real>1) - table[HIDDEN + r]) + table[EXCESS + r]
 
 
 cdef void find_pulls(const Job* job, const Tile* tile, real* table) noexcept nogil:
@@ -100,19 +100,22 @@ cdef void find_curvatures(
     const Job* job, const Tile* tile, const real* exps, const real* table, Unaliased into
 ) noexcept nogil:
     """The Hessian's diagonal, times the total."""
-    cdef real twice_z_loss = <real>(2 * objective_of(job).z_loss), e, others
+    cdef real twice_z_loss = <real>(2 * objective_of(job).z_loss), e, p, others
     cdef real[LANES] pull, excess, inverse
     cdef index run, _line, i, at = 0
     for run in range(runs_in(tile)):
         to_lanes(tile, table + PULL + run, &pull[0])
         to_lanes(tile, table + EXCESS + run, &excess[0])
         for i in range(LANES):
-            inverse[i] = <real>1 / (<real>1 + excess[i])
+            inverse[i] = <real>1 / (<real>1 + lowered(excess[i]))
         for _line in range(tile.lines):
             for i in range(LANES):
                 e = exps[at + i]
-                others = (<real>1 - e) + excess[i]
-                (<real*>into)[at + i] = e * inverse[i] * (pull[i] * others + twice_z_loss * e)
+                p, others = e * inverse[i], (lifted(<real>1) - e) + excess[i]
+                (<real*>into)[at + i] = (
+                    times_lifted(pull[i], lowered(p * others))
+                    + times_lifted(twice_z_loss, lowered(p * e))
+                )
             at += LANES
 
 
@@ -126,6 +129,8 @@ cdef void subtract_coefficients(
     for run in range(runs_in(tile)):
         to_lanes(tile, table + PULL + run, &pull[0])
         to_lanes(tile, table + EXCESS + run, &excess[0])
+        for i in range(LANES):
+            excess[i] = lowered(excess[i])
         for _line in range(tile.lines):
             for i in range(LANES):
                 c = coefficients[at + i]
@@ -146,7 +151,7 @@ cdef void subtract_labels(
     if objective_of(job).smoothing == 0:
         subtract_at_labels(tile, labels, grads, &own[0])
     for r in range(tile.rows):
-        own[r] *= table[EXCESS + r] + <real>(objective_of(job).smoothing != 0)
+        own[r] *= lowered(table[EXCESS + r]) + <real>(objective_of(job).smoothing != 0)
     subtract_at_labels(tile, labels, grads, &own[0])
 
 
@@ -159,6 +164,7 @@ cdef void write_derivatives(
     find_factors(tile, False, table)
     if job.wants & WANTS_HESSIAN:
         find_curvatures(job, tile, values, table, scratch_tile(job, task, CURVATURES, table))
+    cancel_lift(tile, values, table + PULL)
     subtract_coefficients(tile, scratch_tile(job, task, COEFFICIENTS, table), table, values)
     if has_ids(job):
         subtract_labels(job, tile, labels, table, values)

@@ -7,6 +7,9 @@ from libc.math cimport INFINITY, M_LN2, M_LOG2E, M_SQRT1_2, NAN, fabs, fabsf, fm
 cdef extern from "platform.h":
     const bint FUSES_MULTIPLY_ADD
 
+cdef enum:
+    LIFT_BITS = 32  # a "lifted" number is kept 2^32 times too large, further from underflow
+
 
 cdef inline real magnitude(real x) noexcept nogil:
     if real is float:
@@ -45,7 +48,21 @@ cdef inline real nan_if_nan(real x, real result) noexcept nogil:
     return result if x == x else x
 
 
-cdef inline real split_exp(real x, real* power, bint of_gap) noexcept nogil:
+cdef inline real lifted(real x) noexcept nogil:
+    return x * <real>(<uint64_t>1 << LIFT_BITS)
+
+
+cdef inline real lowered(real x) noexcept nogil:
+    return x * (<real>1 / lifted(<real>1))
+
+
+cdef inline real times_lifted(real factor, real x) noexcept nogil:
+    """factor * lowered(x), in an order that underflows only if the result does."""
+    cdef bint is_large = magnitude(factor) > 1
+    return (lowered(factor if is_large else <real>1) * x) * (<real>1 if is_large else factor)
+
+
+cdef inline real split_exp(real x, real* power, bint is_lifted) noexcept nogil:
     """The m, between -0.3 and 0.42, for which exp(x) = (1 + m) 2^n. Also stores 2^n."""
     # Adding `shift` rounds x / log(2) to a whole n, and leaves n plus the exponent
     # bias in the low bits. The high part of log(2) is short, so n times it is exact.
@@ -54,10 +71,12 @@ cdef inline real split_exp(real x, real* power, bint of_gap) noexcept nogil:
         shift, ln2_high, ln2_low = 1.5 * 2**23 + 127, 0.693145751953125, 1.4286068203094173e-06
     else:
         shift, ln2_high, ln2_low = 1.5 * 2.0**52 + 1023, 0.6931471805598903, 5.497923018708371e-14
+    if is_lifted:
+        shift += <real><int>LIFT_BITS
     cdef real shifted = x * <real>M_LOG2E + shift
     cdef real n = shifted - shift
     cdef real r = (x - n * ln2_high) - n * ln2_low
-    if of_gap and FUSES_MULTIPLY_ADD:
+    if is_lifted and FUSES_MULTIPLY_ADD:
         r = multiply_add(n, <real>-M_LN2, x)
     if real is float:
         power[0] = float_from(float_bits(shifted) << 23)
@@ -66,22 +85,23 @@ cdef inline real split_exp(real x, real* power, bint of_gap) noexcept nogil:
     return exp_remainder(r) * (r * r) + r
 
 
-cdef inline bint exp_underflows(real x) noexcept nogil:
+cdef inline bint exp_underflows(real x, bint is_lifted) noexcept nogil:
     """Whether exp(x) is below the smallest normal number."""
+    cdef real reach = <int>LIFT_BITS * M_LN2 if is_lifted else 0
     if real is float:
-        return x < <float>-87.33654
+        return x < <float>-87.33654 - reach
     else:
-        return x < -708.3964185322641
+        return x < -708.3964185322641 - reach
 
 
-cdef inline real exp_up_to_zero(real x, bint of_gap) noexcept nogil:
+cdef inline real exp_up_to_zero(real x, bint is_lifted) noexcept nogil:
     cdef real power
-    cdef real m = split_exp(x, &power, of_gap)
+    cdef real m = split_exp(x, &power, is_lifted)
     # On its own, m * power would be flushed to 0 while it still counted.
     cdef real result = (m + <real>1) * power
     if FUSES_MULTIPLY_ADD:
         result = multiply_add(m, power, power)
-    return <real>0 if exp_underflows(x) else result
+    return <real>0 if exp_underflows(x, is_lifted) else result
 
 
 cdef inline real exp_nonpositive(real x) noexcept nogil:
@@ -89,8 +109,8 @@ cdef inline real exp_nonpositive(real x) noexcept nogil:
     return exp_up_to_zero(x, False)
 
 
-cdef inline real exp_of_gap(real x) noexcept nogil:
-    """exp(x) for a rounded difference x <= 0. It may err by 0.2 |x| eps, as x does by 0.5 eps."""
+cdef inline real lifted_exp(real x) noexcept nogil:
+    """lifted(exp(x)) for x <= 0. It may err by 0.2 |x| eps, less than rounding x has cost."""
     return exp_up_to_zero(x, True)
 
 
@@ -99,7 +119,7 @@ cdef inline real expm1_nonpositive(real x) noexcept nogil:
     cdef real power
     cdef real m = split_exp(x, &power, False)
     cdef real result = m * power + (power - <real>1)
-    return <real>-1 if exp_underflows(x) else result
+    return <real>-1 if exp_underflows(x, False) else result
 
 
 cdef inline real exp_any(real x) noexcept nogil:
@@ -114,7 +134,7 @@ cdef inline real exp_any(real x) noexcept nogil:
         largest = 709.782712893384
     cdef real beyond = x + <real>INFINITY  # which keeps a NaN
     result = result if x <= largest else beyond
-    return <real>0 if exp_underflows(x) else result
+    return <real>0 if exp_underflows(x, False) else result
 
 
 cdef inline real tanh_and_slope(real x, real* slope) noexcept nogil:

@@ -93,6 +93,7 @@ cdef void write_tile(
             find_shortfalls(tile, table, table + PULL)
             subtract_at_labels(tile, labels, values, table + PULL)
         find_factors(tile, has_ids(job), table)
+        cancel_lift(tile, values, table + ROW_FACTOR)
         store_scaled(operand_in(job, GRAD), tile, values, table + ROW_FACTOR)
     else:
         write_derivatives(job, task, tile, labels, table)

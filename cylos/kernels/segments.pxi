@@ -36,7 +36,7 @@ cdef void merge_segments(const Job* job, index row, real* table) noexcept nogil:
     for s in range(segments):
         part_peak, part_excess, part_mass, part_spread = all[0], all[1], all[2], all[3]
         gap = gap_below(peak, part_peak)
-        add(&excess, part_excess if s == top else (1 + part_excess) * exp_nonpositive(-gap))
+        add(&excess, part_excess if s == top else (1 + lowered(part_excess)) * lifted_exp(-gap))
         add(&mass, part_mass)
         add(&spread, part_spread + times(part_mass, gap))
         all += STATISTICS
@@ -58,7 +58,7 @@ cdef void measure_segment(const Job* job, Task* task, real* table) noexcept nogi
     read_rows(job, task, tile.row, tile.rows, table, labels)
     measure_tile(job, task, &tile, labels, table, ahead, parks)
     if parks and not is_masked(&tile, table):
-        fill(table + ROW_FACTOR, LANES, <real>1)
+        fill(table + ROW_FACTOR, LANES, lowered(<real>1))
         store_scaled(
             operand_in(job, GRAD), &tile, scratch_tile(job, task, LOGITS, table), table + ROW_FACTOR
         )
@@ -77,7 +77,7 @@ cdef void rescale_parked(
     find_shortfalls(tile, table, &own[0])
     for r in range(tile.rows):
         gap = gap_below(table[PEAK + r], statistics_of(job, tile.row + r, segment, table)[0])
-        own[r] = times(table[ROW_FACTOR + r], -own[r])
+        own[r] = times(table[ROW_FACTOR + r], -lowered(own[r]))
         table[ROW_FACTOR + r] *= exp_nonpositive(-gap)
         labels[r] = labels[r] if has_class(tile, labels[r]) else NO_LABEL
     load_logits(grad, tile, exps, &unused[0])
@@ -99,7 +99,7 @@ cdef void differentiate_segment(const Job* job, Task* task, real* table) noexcep
         for k in range(STATISTICS):
             table[PEAK + k * LANES + r] = merged[k]
         if is_plain(job) and table[MASS + r] != 0:  # then the spread is the label's gap times it
-            table[HIDDEN + r] = exp_of_gap(-table[SPREAD + r] / table[MASS + r])
+            table[HIDDEN + r] = lifted_exp(-table[SPREAD + r] / table[MASS + r])
     if parks_exponentials(job, table) and not is_masked(&tile, table):
         rescale_parked(job, task, &tile, labels, table)
         return

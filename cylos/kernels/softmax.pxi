@@ -4,6 +4,9 @@
 # the sum preserves an excess of 1e-30, and so the loss and gradient of a sure prediction.
 # Plain cross-entropy needs that only if the peak is the label, so it hides the label instead,
 # which costs the loop nothing.
+#
+# Exponentials and the excess are stored lifted. An e that would underflow then still counts where
+# thousands like it add up, or z_loss multiplies it.
 
 from libc.math cimport INFINITY, NAN
 
@@ -147,7 +150,7 @@ cdef inline void sum_exponentials(
     """This is where the time goes, so it is also where the two `ahead` are prefetched."""
     cdef real[LANES] origin, recent, total, carry, ties
     cdef Lookahead first_ahead = ahead[0], second_ahead = ahead[1]
-    cdef real e, lesser
+    cdef real e, lesser, one = lifted(<real>1)
     cdef index run, line, i
     for run in range(runs_in(tile)):
         origins_to_lanes(tile, table + PEAK + run, &origin[0])
@@ -157,9 +160,9 @@ cdef inline void sum_exponentials(
             request_distant_line(&first_ahead, sizeof(real))
             request_distant_line(&second_ahead, sizeof(real))
             for i in range(LANES):
-                e = exp_of_gap(logits[i] - origin[i])
+                e = lifted_exp(logits[i] - origin[i])
                 if counts_ties:
-                    lesser = e if e < 1 else <real>0
+                    lesser = e if e < one else <real>0
                     recent[i] += lesser
                     ties[i] += e - lesser
                 else:
@@ -173,10 +176,10 @@ cdef inline void sum_exponentials(
             total[i] += carry[i] + recent[i]
         if tile.across:
             for i in range(LANES):
-                excesses[i] = total[i] + ((ties[i] if counts_ties else table[HIDDEN + i]) - <real>1)
+                excesses[i] = total[i] + ((ties[i] if counts_ties else table[HIDDEN + i]) - one)
         else:
             e = fold_sum(&ties[0]) if counts_ties else table[HIDDEN + run]
-            excesses[run] = fold_sum(&total[0]) + (e - <real>1)
+            excesses[run] = fold_sum(&total[0]) + (e - one)
 
 
 cdef void exponentiate(
@@ -188,7 +191,7 @@ cdef void exponentiate(
     bint stores,
     real* excesses,
 ) noexcept nogil:
-    """Find each row's excess and, if it `stores`, replace each x by exp(x - peak) on the way."""
+    """Find each row's excess and, if it `stores`, replace each x by its e on the way."""
     if counts_ties and stores:
         sum_exponentials(tile, logits, table, ahead, True, True, excesses)
     elif counts_ties:
@@ -198,13 +201,33 @@ cdef void exponentiate(
 
 
 cdef inline real defined_excess(real peak, real excess) noexcept nogil:
-    """The excess, or NaN where infinite logits tie: their softmax has no limit."""
-    return <real>NAN if (magnitude(peak) == INFINITY) & (excess != 0) else excess
+    """The excess, lowered, or NaN where infinite logits tie: their softmax has no limit."""
+    return <real>NAN if (magnitude(peak) == INFINITY) & (excess != 0) else lowered(excess)
+
+
+cdef void cancel_lift(const Tile* tile, real* exps, real* factors) noexcept nogil:
+    """Lower each row's factor, which is free, or else the exponentials that it will multiply."""
+    cdef real[LANES] of_rows, of_lanes
+    cdef index run, _line, i
+    cdef int any_small = 0
+    cdef bint is_small
+    fill(&of_rows[0], LANES, <real>1)
+    for i in range(tile.rows):
+        is_small = (factors[i] != 0) & (magnitude(factors[i]) < lowered(lowered(<real>1)))
+        any_small |= is_small
+        of_rows[i] = lowered(<real>1) if is_small else <real>1
+        factors[i] *= <real>1 if is_small else lowered(<real>1)
+    for run in range(runs_in(tile) if any_small else 0):
+        to_lanes(tile, &of_rows[run], &of_lanes[0])
+        for _line in range(tile.lines):
+            for i in range(LANES):
+                exps[i] *= of_lanes[i]
+            exps += LANES
 
 
 cdef inline real log_sum_exp(const real* table) noexcept nogil:
     """Of the row in the table's first place."""
-    return table[PEAK] + log1p_finite(table[EXCESS])
+    return table[PEAK] + log1p_finite(lowered(table[EXCESS]))
 
 
 cdef void store_log_probabilities(

@@ -5,6 +5,10 @@ cdef extern from "platform.h" nogil:
     void leave_float_mode(unsigned saved)
 
 
+cdef inline real lifted_exp_lowered(real x) noexcept nogil:
+    return lowered(lifted_exp(x))
+
+
 cdef inline real tanh_alone(real x) noexcept nogil:
     cdef real slope
     return tanh_and_slope(x, &slope)
@@ -33,8 +37,8 @@ cdef inline void loop(
 cdef int choose_loop(str name, const real* x, real* out, index count) except -1:
     if name == "exp_nonpositive":
         loop(exp_nonpositive[real], x, out, count)
-    elif name == "exp_of_gap":
-        loop(exp_of_gap[real], x, out, count)
+    elif name == "lifted_exp":
+        loop(lifted_exp_lowered[real], x, out, count)
     elif name == "expm1_nonpositive":
         loop(expm1_nonpositive[real], x, out, count)
     elif name == "exp_any":

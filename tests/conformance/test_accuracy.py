@@ -65,6 +65,29 @@ def test_the_least_normal_probabilities_keep_their_digits(backend, dtype):
 
 
 @wide_floats
+@pytest.mark.parametrize("shape", [(80, 2), (40, 300), (4, 66001)], ids=str)
+@pytest.mark.parametrize("z_loss", [0, 100])
+def test_subnormal_exponentials_count_in_a_normal_result(backend, dtype, shape, z_loss):
+    rows, classes = shape
+    leads = np.linspace(-1, 20, rows) - np.log(np.finfo(dtype).tiny)
+    logits = (30 - np.outer(leads, np.arange(classes) > 0)).astype(dtype)
+    labels = np.arange(rows) % 3 // 2
+    check_all_methods(backend.cross_entropy, logits, labels, z_loss=z_loss, reduction="none")
+
+
+@wide_floats
+@pytest.mark.parametrize("classes", [5, 300])
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_cross_entropy_with_weights_of_any_size(backend, rng, dtype, classes, smoothing):
+    sizes = np.geomspace(1e6 * np.finfo(dtype).tiny, 1e-3 * np.finfo(dtype).max, 70).astype(dtype)
+    logits, labels = rng.standard_normal((70, classes)).astype(dtype), rng.integers(0, classes, 70)
+    by_class = [{"weight": np.full(classes, size)} for size in sizes[[0, -1]]]
+    for weights in {"sample_weight": sizes}, *by_class:
+        keywords = {"label_smoothing": smoothing, "reduction": "none", **weights}
+        check_all_methods(backend.cross_entropy, logits, labels, **keywords)
+
+
+@wide_floats
 def test_logarithms_of_any_number(backend, rng, dtype):
     x = np.r_[magnitudes(rng, dtype, np.finfo(dtype).max, 20000), rng.uniform(0.5, 2, 5000)]
     x = np.r_[x[x > np.finfo(dtype).tiny], 0, -1, np.inf].astype(dtype)

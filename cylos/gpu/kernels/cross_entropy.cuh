@@ -9,14 +9,33 @@
 enum Goal { SOFTMAX, LOG_SOFTMAX, IDS, ADJUSTED_IDS, PROBABILITIES };
 enum Round { MEASURE, MERGE, DIFFERENTIATE };
 
+// A lifted number is kept this many times too large. softmax.pxi says why.
+constexpr float LIFT = 4294967296.0f;
+
+template <class real> INLINE real lowered(real x) { return x * (1 / LIFT); }
+
+// factor * lowered(x), in an order that underflows only if the result does.
+template <class real> INLINE real times_lifted(real factor, real x) {
+    return fabs(factor) > 1 ? lowered(factor) * x : factor * lowered(x);
+}
+
+// Far from the peak, a whole number can be taken off the gap exactly, before exp would underflow.
+template <class real> INLINE real lifted_exp(real x) {
+    constexpr real offset = 22, exp_of_minus_offset = 2.7894680928689246e-10;
+    bool is_far = x < -64;
+    return exp(is_far ? x + offset : x) * (is_far ? LIFT * exp_of_minus_offset : LIFT);
+}
+
 template <class real> struct Statistics {
-    real peak, excess, mass, spread;
+    real peak, lifted_excess, mass, spread;
+
+    INLINE real excess() const { return lowered(lifted_excess); }
 
     // Infinite logits that tie have no softmax.
     INLINE real defined_excess() const {
-        return fabs(peak) == infinity() && excess != 0 ? real(not_a_number()) : excess;
+        return fabs(peak) == infinity() && lifted_excess != 0 ? real(not_a_number()) : excess();
     }
-    INLINE real log_sum_exp() const { return peak + log1p(excess); }
+    INLINE real log_sum_exp() const { return peak + log1p(excess()); }
 };
 
 template <class T, Goal Kind> struct ClassRow {
@@ -79,7 +98,7 @@ template <class T, Goal Kind> struct ClassRow {
             FOR_EACH(k, x) {
                 x.at[k] = capped(x.at[k]);
                 real gap = gap_below(peak, x.at[k]);
-                subtotal += gap == 0 ? real(0) : exp(-gap);
+                subtotal += gap == 0 ? real(0) : lifted_exp(-gap);
                 ties += gap == 0;
             }
             lesser.add(subtotal);
@@ -91,7 +110,8 @@ template <class T, Goal Kind> struct ClassRow {
                 }
             }
         });
-        real excess = sum_across(job.team, lesser.value()) + (sum_across(job.team, ties) - 1);
+        real excess = sum_across(job.team, lesser.value());
+        excess += LIFT * (sum_across(job.team, ties) - 1);
         if (is_dense)
             return {peak, excess, real(sum_across(job.team, mass.value())),
                     real(sum_across(job.team, spread.value()))};
@@ -101,9 +121,13 @@ template <class T, Goal Kind> struct ClassRow {
 
     // Replace x by its gradient, and c by its curvature, each times the total.
     INLINE void differentiate_one(const Statistics<real>& s, real pull, real& x, real& c) const {
-        real e = exp(-gap_below(s.peak, capped(x))), grad = (pull * e - c) - c * s.excess;
-        if (job.wants & WANTS_HESSIAN)
-            c = e / (1 + s.excess) * (pull * ((1 - e) + s.excess) + 2 * z_loss() * e);
+        real e = lifted_exp(-gap_below(s.peak, capped(x)));
+        real grad = (times_lifted(pull, e) - c) - c * s.excess();
+        if (job.wants & WANTS_HESSIAN) {
+            real p = e / (1 + s.excess()), others = (LIFT - e) + s.lifted_excess;
+            c = times_lifted(pull, lowered(p * others));
+            c += times_lifted(2 * z_loss(), lowered(p * e));
+        }
         if (softcap()) {
             real slope, bend = -2 * tanh_and_slope(x / softcap(), slope) / softcap();
             c = (c * slope + grad * bend) * slope, grad *= slope;
@@ -136,7 +160,7 @@ template <class T, Goal Kind> struct ClassRow {
                 int place = Bits(sample.label - j) < x.size ? int(sample.label - j) : -1;
                 FOR_EACH(k, x) {
                     real e = exp(-gap_below(s.peak, x.at[k]));
-                    x.at[k] = times(factor, k == place ? (e - 1) - s.excess : e);
+                    x.at[k] = times(factor, k == place ? (e - 1) - s.excess() : e);
                 }
             }
             grad.store(j, x);
@@ -171,7 +195,7 @@ INLINE Statistics<real> merge(const Statistics<real>* parts, Index count, Index 
     for (Index s = 0; s < count; s++) {
         Statistics<real> part = parts[s * step];
         real gap = gap_below(peak, part.peak);
-        excess.add(s == top ? part.excess : (1 + part.excess) * exp(-gap));
+        excess.add(s == top ? part.lifted_excess : (1 + part.excess()) * lifted_exp(-gap));
         mass.add(part.mass);
         spread.add(part.spread + times(part.mass, gap));
     }
