@@ -26,14 +26,20 @@ template <class real> INLINE real lifted_exp(real x) {
     return exp(is_far ? x + offset : x) * (is_far ? LIFT * exp_of_minus_offset : LIFT);
 }
 
-template <class real> struct Statistics {
-    real peak, lifted_excess, mass, spread;
+// Once it is summed, only the Hessian needs the excess lifted. Kernels without one would spill
+// registers to keep it so.
+template <class real, bool KeepsLift> struct RowStatistics {
+    real peak, kept_excess, mass, spread;
 
-    INLINE real excess() const { return lowered(lifted_excess); }
+    INLINE static RowStatistics of(real peak, real lifted_excess, real mass, real spread) {
+        return {peak, KeepsLift ? lifted_excess : lowered(lifted_excess), mass, spread};
+    }
+    INLINE real excess() const { return KeepsLift ? lowered(kept_excess) : kept_excess; }
+    INLINE real lifted_excess() const { return KeepsLift ? kept_excess : LIFT * kept_excess; }
 
     // Infinite logits that tie have no softmax.
     INLINE real defined_excess() const {
-        return fabs(peak) == infinity() && lifted_excess != 0 ? real(not_a_number()) : excess();
+        return fabs(peak) == infinity() && kept_excess != 0 ? real(not_a_number()) : excess();
     }
     INLINE real log_sum_exp() const { return peak + log1p(excess()); }
 };
@@ -41,6 +47,7 @@ template <class real> struct Statistics {
 template <class T, Goal Kind> struct ClassRow {
     typedef RealOf<T> real;
     static constexpr bool has_ids = Kind == IDS || Kind == ADJUSTED_IDS, is_dense = Kind > IDS;
+    typedef RowStatistics<real, is_dense> Statistics;
     const Job& job;
     Index row, begin, end;
     Sample<real> sample;
@@ -73,7 +80,7 @@ template <class T, Goal Kind> struct ClassRow {
         return c;
     }
 
-    INLINE Statistics<real> measure() const {
+    INLINE Statistics measure() const {
         Run<T> logits = row_of<T>(job, INPUT, row);
         bool has_label = Kind == IDS && begin <= sample.label && sample.label < end;
         real picked = has_label ? logits.template load<1>(sample.label).at[0] : real(0);
@@ -112,19 +119,20 @@ template <class T, Goal Kind> struct ClassRow {
         });
         real excess = sum_across(job.team, lesser.value());
         excess += LIFT * (sum_across(job.team, ties) - 1);
-        if (is_dense)
-            return {peak, excess, real(sum_across(job.team, mass.value())),
-                    real(sum_across(job.team, spread.value()))};
+        if (is_dense) {
+            real total_mass = sum_across(job.team, mass.value());
+            return Statistics::of(peak, excess, total_mass, sum_across(job.team, spread.value()));
+        }
         real weight = has_label ? sample.label_weight : real(0);
-        return {peak, excess, weight, times(weight, gap_below(peak, picked))};
+        return Statistics::of(peak, excess, weight, times(weight, gap_below(peak, picked)));
     }
 
     // Replace x by its gradient, and c by its curvature, each times the total.
-    INLINE void differentiate_one(const Statistics<real>& s, real pull, real& x, real& c) const {
+    INLINE void differentiate_one(const Statistics& s, real pull, real& x, real& c) const {
         real e = lifted_exp(-gap_below(s.peak, capped(x)));
         real grad = (times_lifted(pull, e) - c) - c * s.excess();
         if (job.wants & WANTS_HESSIAN) {
-            real p = e / (1 + s.excess()), others = (LIFT - e) + s.lifted_excess;
+            real p = e / (1 + s.excess()), others = (LIFT - e) + s.lifted_excess();
             c = times_lifted(pull, lowered(p * others));
             c += times_lifted(2 * z_loss(), lowered(p * e));
         }
@@ -135,7 +143,7 @@ template <class T, Goal Kind> struct ClassRow {
         x = grad;
     }
 
-    template <Reading How> INLINE void differentiate(const Statistics<real>& s) const {
+    template <Reading How> INLINE void differentiate(const Statistics& s) const {
         bool wants_hessian = is_dense && job.wants & WANTS_HESSIAN;
         if (is_masked()) {
             if (wants_hessian) clear<T>(job, HESSIAN, row, begin, end);
@@ -167,7 +175,7 @@ template <class T, Goal Kind> struct ClassRow {
         });
     }
 
-    INLINE real loss(const Statistics<real>& s) const {
+    INLINE real loss(const Statistics& s) const {
         if (Kind < IDS) return s.log_sum_exp();
         real log_total = log1p(s.defined_excess()), normaliser = s.peak + log_total;
         real penalty = times(z_loss(), normaliser * normaliser);
@@ -178,34 +186,36 @@ template <class T, Goal Kind> struct ClassRow {
 template <class T, Goal Kind> INLINE void whole_rows(const Job& job) {
     for_each_item<RealOf<T>>(job, [&](Index item) {
         ClassRow<T, Kind> row(job, item, 0, job.classes);
-        Statistics<RealOf<T>> statistics = {};
+        typename ClassRow<T, Kind>::Statistics statistics = {};
         if (!row.is_masked() && (job.wants || Kind == PROBABILITIES)) statistics = row.measure();
         if (job.wants & WANTS_GRAD) row.template differentiate<REREAD>(statistics);
         return row.loss(statistics);
     });
 }
 
-template <class real>
-INLINE Statistics<real> merge(const Statistics<real>* parts, Index count, Index step) {
+template <class Statistics>
+INLINE Statistics merge(const Statistics* parts, Index count, Index step) {
+    typedef decltype(parts->peak) real;
     Index top = 0;
     for (Index s = 1; s < count; s++)
         if (parts[s * step].peak > parts[top * step].peak) top = s;
     real peak = parts[top * step].peak;
     Sum<real> excess, mass, spread;
     for (Index s = 0; s < count; s++) {
-        Statistics<real> part = parts[s * step];
+        Statistics part = parts[s * step];
         real gap = gap_below(peak, part.peak);
-        excess.add(s == top ? part.lifted_excess : (1 + part.excess()) * lifted_exp(-gap));
+        excess.add(s == top ? part.lifted_excess() : (1 + part.excess()) * lifted_exp(-gap));
         mass.add(part.mass);
         spread.add(part.spread + times(part.mass, gap));
     }
-    return {peak, real(excess.value()), real(mass.value()), real(spread.value())};
+    return Statistics::of(peak, excess.value(), mass.value(), spread.value());
 }
 
 // An item is a row when merging. Otherwise it is a segment of one, with rows varying fastest.
 template <class T, Goal Kind> INLINE void split_rows(const Job& job) {
     typedef RealOf<T> real;
-    Statistics<real>* saved = (Statistics<real>*)job.scratch;
+    typedef typename ClassRow<T, Kind>::Statistics Statistics;
+    Statistics* saved = (Statistics*)job.scratch;
     Index rows = job.groups * job.group_size;
     for_each_item<real>(job, [&](Index item) {
         Index segment = quotient(item, rows), begin = segment * job.segment_size;
@@ -216,7 +226,7 @@ template <class T, Goal Kind> INLINE void split_rows(const Job& job) {
         if (job.round == DIFFERENTIATE) {
             row.template differentiate<FIRST_READ>(saved[row.row]);
         } else {
-            Statistics<real> statistics = row.is_masked() ? Statistics<real>{} : row.measure();
+            Statistics statistics = row.is_masked() ? Statistics{} : row.measure();
             if (lane_in_team(job) == 0) saved[item] = statistics;
         }
         return real(0);
