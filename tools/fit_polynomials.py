@@ -25,6 +25,7 @@ class Fit(NamedTuple):
     sensitivity: Function  # relative error of the result per unit of error in the polynomial
     interval: tuple[float, float]
     degrees: dict[str, int]  # by C type
+    single_steps: int = 0  # how many of the lowest terms are added one by one, which rounds less
 
 
 def exp_remainder(r: mpf) -> mpf:
@@ -71,6 +72,7 @@ FITS = [
         log1p_sensitivity,
         (0, 1),
         {"float": 7},
+        single_steps=2,
     ),
     Fit(
         "log1p_remainder_from_minus_half",
@@ -137,11 +139,15 @@ def evaluation(fit: Fit, c_type: str, indent: str) -> list[str]:
     coefficients, error = remez(fit, fit.degrees[c_type])
     dtype = np.float32 if c_type == "float" else np.float64
     terms = [f"<{c_type}>{dtype(c)!s}" for c in coefficients]
-    odd = len(terms) % 2
-    pairs = [f"{a} * x + {b}" for a, b in zip(terms[odd::2], terms[odd + 1 :: 2], strict=True)]
+    paired = len(terms) - fit.single_steps
+    odd = paired % 2
+    higher, lower = terms[odd:paired:2], terms[odd + 1 : paired : 2]
+    pairs = [f"{a} * x + {b}" for a, b in zip(higher, lower, strict=True)]
     first, *rest = terms[:odd] + pairs
     lines = [f"# Adds up to {float(error / float(np.finfo(dtype).eps)):.2f} eps.", f"p = {first}"]
-    return [indent + line for line in lines + [f"p = p * square + ({pair})" for pair in rest]]
+    lines += [f"p = p * square + ({pair})" for pair in rest]
+    lines += [f"p = p * x + {term}" for term in terms[paired:]]
+    return [indent + line for line in lines]
 
 
 def as_cython(fit: Fit) -> str:

@@ -37,7 +37,8 @@ cdef inline float log1p_remainder_to_one(float x) noexcept nogil:
     p = <float>0.0053648325 * x + <float>-0.030065825
     p = p * square + (<float>0.0792046 * x + <float>-0.13753808)
     p = p * square + (<float>0.19153658 * x + <float>-0.24857165)
-    p = p * square + (<float>0.33321324 * x + <float>-0.49999648)
+    p = p * x + <float>0.33321324
+    p = p * x + <float>-0.49999648
     return p
 
 
