@@ -16,8 +16,8 @@ _KL = {
 _POISSON = {  # by log_input and full
     (True, False): Elementwise("poisson_of_log"),
     (True, True): Elementwise("full_poisson_of_log"),
-    (False, False): Elementwise("poisson_of_rate"),
-    (False, True): Elementwise("full_poisson_of_rate"),
+    (False, False): Elementwise("poisson_of_rate", {"input": NON_NEGATIVE}),
+    (False, True): Elementwise("full_poisson_of_rate", {"input": NON_NEGATIVE}),
 }
 _TWEEDIE_AT = {  # the powers that have formulas of their own
     1.0: Elementwise("half_poisson_deviance", {"target": NON_NEGATIVE}),
@@ -68,7 +68,7 @@ def poisson_nll_loss(
     """Poisson negative log-likelihood of the counts t at the log-rates x: exp(x) - t x.
 
     log_input
-        If false, `input` holds rates, and the loss is x - t log(x + eps).
+        If false, `input` holds non-negative rates, and the loss is x - t log(x + eps).
     full
         Adds Stirling's approximation of log(t!), t log(t) - t + log(2 pi t) / 2, where t > 1.
     eps

@@ -94,7 +94,7 @@ def test_logarithms_of_any_number(backend, rng, dtype):
     options = {"log_input": False, "eps": 0, "reduction": "none"}
     target = np.minimum(abs(x), 1e30) + (x == 0)  # which keeps the logarithm from being swamped
     want = expected("poisson_nll_loss", x, target, **options)
-    want.value.check(backend.poisson_nll_loss(x, target, **options))
+    want.value.check(backend.poisson_nll_loss(x, target, **options, check=False))
 
 
 @wide_floats

@@ -1,7 +1,8 @@
-"""What is particular to kl_div and tweedie_loss: a further reduction, and domains."""
+"""What is particular to kl_div and the likelihoods: a further reduction, and domains."""
 
 import numpy as np
 import pytest
+from mpmath import mp, mpf
 
 from tests.support.reference import check_all_methods, expected
 
@@ -60,3 +61,36 @@ def test_tweedie_is_finite_where_the_root_of_the_mean_underflows(backend, dtype,
     value, grad = backend.tweedie_loss.value_and_grad(*arguments, reduction="none")
     want.value.check(value, "value")
     want.grad.check(grad, "grad")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("power", [1 + 1e-12, 1.0001, 1.01, 1.99, 2 - 1e-9, 2.0001])
+def test_tweedie_keeps_its_digits_at_powers_near_one_and_two(backend, rng, dtype, power):
+    target = np.exp(rng.uniform(-8, 8, 60)).astype(dtype)
+    input = (np.log(target) + rng.normal(size=60) * np.logspace(-2, 1, 60)).astype(dtype)
+    found = backend.tweedie_loss(input, target, power=power, reduction="none")
+    with mp.workdps(60):
+        a, b = 2 - mpf(power), 1 - mpf(power)
+        for x, t, loss in zip(input.tolist(), target.tolist(), found.tolist(), strict=True):
+            upper, lower = mp.exp(a * x), t * mp.exp(b * x)
+            exact = t**a / (a * b) - lower / b + upper / a
+            size = (exact + abs(upper - lower)) * max(1, abs(x), abs(mp.log(t)))
+            assert abs(loss - exact) <= 8 * float(np.finfo(dtype).eps) * size
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("power", [-2, 0, 1, 1.0001, 1.2, 1.5, 1.9999, 2, 3])
+def test_tweedie_is_not_negative_at_its_minimum(backend, rng, dtype, power):
+    target = rng.uniform(0.01, 1000, 500).astype(dtype)
+    assert backend.tweedie_loss(np.log(target), target, power=power, reduction="none").min() >= 0
+
+
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_negative_poisson_rate_raises(backend, full, count):
+    arguments = np.array([0.0, -3.0]), np.full(2, count)
+    keywords = {"log_input": False, "full": full, "reduction": "none"}
+    with pytest.raises(ValueError, match=r"input\[1\] is -3.0, expected a non-negative"):
+        backend.poisson_nll_loss(*arguments, **keywords)
+    pair = backend.poisson_nll_loss.value_and_grad(*arguments, **keywords, check=False)
+    assert np.isnan(pair).tolist() == [[False, True]] * 2

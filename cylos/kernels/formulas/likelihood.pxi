@@ -1,6 +1,6 @@
 # Formulas of divergences, and of the likelihoods of counts and amounts.
 
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, M_LN2
 
 
 cdef inline real kl_divergence(
@@ -44,9 +44,9 @@ cdef inline real poisson_of_rate(
     cdef real rate = x + options[0]
     cdef real ratio = t / rate
     cdef real curvature = ratio / rate
-    grad[0] = <real>1 if t == 0 else <real>1 - ratio
+    grad[0] = nan_if_nan(x, <real>1) if t == 0 else <real>1 - ratio
     hessian[0] = <real>0 if t == 0 else curvature
-    return unless_infinite(at_least(x, <real>0), t, x - times(t, log_any(rate)))
+    return unless_infinite(x, t, x - times(t, log_any(rate)))
 
 
 cdef inline real full_poisson_of_log(
@@ -61,12 +61,17 @@ cdef inline real full_poisson_of_rate(
     return poisson_of_rate(x, t, extra, options, grad, hessian) + stirling(t)
 
 
+cdef inline real as_deviance(real dominant, real t, real loss) noexcept nogil:
+    """Near its minimum of 0, rounding could leave a deviance negative."""
+    return unless_infinite(dominant, t, at_least(loss, <real>0))
+
+
 cdef inline real half_poisson_deviance(
     real x, real t, real extra, const real* options, real* grad, real* hessian
 ) noexcept nogil:
     cdef real mean = exp_any(x)
     grad[0], hessian[0] = mean - t, mean
-    return unless_infinite(mean, t, times(t, log_any(t) - x) + (mean - t))
+    return as_deviance(mean, t, times(t, log_any(t) - x) + (mean - t))
 
 
 cdef inline real half_gamma_deviance(
@@ -74,25 +79,33 @@ cdef inline real half_gamma_deviance(
 ) noexcept nogil:
     cdef real ratio = t * exp_any(-x)
     grad[0], hessian[0] = <real>1 - ratio, ratio
-    return unless_infinite(ratio, t, (x - log_any(t)) + (ratio - <real>1))
+    return as_deviance(ratio, t, (x - log_any(t)) + (ratio - <real>1))
+
+
+cdef inline real box_cox(real c, real u, real start, real end) noexcept nogil:
+    """(end - start) / c, where end = start exp(c u). It does not cancel where c u is small."""
+    cdef real z = c * u
+    cdef real near = start * (u + u * z * exp_remainder(z)), far = (end - start) * (<real>1 / c)
+    return near if magnitude(z) < <real>(M_LN2 / 2) else far
 
 
 cdef inline real half_tweedie_deviance(
     real x, real t, real extra, const real* options, real* grad, real* hessian
 ) noexcept nogil:
+    """t^a (expm1(a u) / a - expm1(b u) / b) for u = x - log(t): finite as a or b nears 0."""
     cdef real a = options[0], b = options[1]  # 2 and 1, each less the power
-    cdef real over_a = <real>1 / a, over_b = <real>1 / b
     cdef real upper = exp_any(a * x), lower = times(t, exp_any(b * x))
     # A negative target is squared at a power of 0, and counts as 0 below that.
-    cdef real base = at_least(t, -t if b == 1 else <real>0)
-    cdef real saturated = exp_any(a * log_any(base))
+    cdef real log_base = log_any(at_least(t, -t if b == 1 else <real>0))
+    cdef real saturated = exp_any(a * log_base), u = <real>INFINITY if t < 0 else x - log_base
     # Where both exponentials overflow, only the faster one counts.
     cdef real dominant = upper if x > 0 else lower
     cdef bint overflows = magnitude(dominant) == <real>INFINITY
     upper = <real>0 if overflows & (x < 0) else upper
     lower = <real>0 if overflows & (x > 0) else lower
     grad[0], hessian[0] = nan_if_nan(t, upper - lower), a * upper - b * lower
-    return nan_if_nan(t, (upper + saturated * over_b) * over_a - lower * over_b)
+    cdef real loss = box_cox(a, u, saturated, upper) - box_cox(b, u, saturated, lower)
+    return nan_if_nan(x, as_deviance(saturated, t, loss))
 
 
 cdef inline real tweedie_at_three_halves(
@@ -107,4 +120,4 @@ cdef inline real tweedie_at_three_halves(
     cdef real lower = t / lifted * (<real>6.235149080811617e27 if is_far else <real>1)
     lower = <real>0 if t == 0 else lower
     grad[0], hessian[0] = upper - lower, <real>0.5 * (upper + lower)
-    return <real>2 * (upper + lower) - <real>4 * square_root(t)
+    return at_least(<real>2 * (upper + lower) - <real>4 * square_root(t), <real>0)

@@ -147,7 +147,8 @@ def poisson_nll_loss(x, t, log_input=True, full=False, eps=1e-8):
         return elementwise(loss + stirling, [np.exp(x), -t], [np.exp(x)])
     rate = x + eps
     loss = [*with_limit([times(t, -np.log(rate))], x), t, -t]  # the rate is rounded
-    return elementwise(loss + stirling, [1, times(t, -1 / rate)], [times(t, rate**-2)])
+    grad = [1, times(t, -1 / rate), nan_if_nan(x)]
+    return elementwise(loss + stirling, grad, [times(t, rate**-2)])
 
 
 def tweedie_loss(x, t, power=1.5):
