@@ -11,6 +11,8 @@ include "kernels/convert.pxi"
 include "kernels/operands.pxi"
 include "kernels/transpose.pxi"
 include "kernels/tasks.pxi"
+include "kernels/workers.pxi"
+include "kernels/scales.pxi"
 include "kernels/screen.pxi"
 
 include "kernels/sweep.pxi"
@@ -119,6 +121,11 @@ cdef class Launcher:
             job.operands[slot].walk = &self.walks[slot]
         for i in range(min(len(options), <index>MAX_OPTIONS)):
             job.options[i] = options[i]
+        job.is_in_place = (
+            overwrites_argument(&job, VALUE)
+            or overwrites_argument(&job, GRAD)
+            or overwrites_argument(&job, HESSIAN)
+        )
         if self.count_threads is not None:
             job.threads = self.count_threads()
         with nogil:

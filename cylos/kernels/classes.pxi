@@ -79,11 +79,13 @@ cdef int run_over_classes(Job* job, Goal goal) except -1 nogil:
     )
     setup.segment_statistics = allocate(statistics_size + room)
     cdef void* workspace = <char*>setup.segment_statistics + statistics_size
-    run_in(workspace, job, measuring, scratch_size)
-    run_in(workspace, job, rows, scratch_size)
-    if job.wants & WANTS_GRAD:
-        run_in(workspace, job, writing, scratch_size)
-    PyMem_RawFree(setup.segment_statistics)
+    try:
+        run_in(workspace, job, measuring, scratch_size)
+        run_in(workspace, job, rows, scratch_size)
+        if job.wants & WANTS_GRAD:
+            run_in(workspace, job, writing, scratch_size)
+    finally:
+        PyMem_RawFree(setup.segment_statistics)
     return 0
 
 

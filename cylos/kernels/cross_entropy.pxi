@@ -170,7 +170,7 @@ cdef void write_derivatives(
         subtract_labels(job, tile, labels, table, values)
     if objective_of(job).softcap != 0:
         chain_through_cap(job, task, size_of(tile), values)
-    store_scaled(operand_in(job, GRAD), tile, values, table + ROW_FACTOR)
+    store_derivatives(operand_in(job, GRAD), tile, values, table)
     if job.wants & WANTS_HESSIAN:
         values = scratch_tile(job, task, CURVATURES, table)
-        store_scaled(operand_in(job, HESSIAN), tile, values, table + ROW_FACTOR)
+        store_derivatives(operand_in(job, HESSIAN), tile, values, table)

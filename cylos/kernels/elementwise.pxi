@@ -38,12 +38,9 @@ cdef const real* fetch_screened(
 cdef inline number* place_for_result(
     const Job* job, Slot slot, index start, index count, number* buffer
 ) noexcept nogil:
-    cdef const Operand* result = operand_in(job, slot)
-    cdef int argument
-    for argument in range(<int>SAMPLE_WEIGHT):
-        if result.data == job.operands[argument].data:
-            return buffer  # in place, which the vector loops do not allow
-    return place_for(result, start, count, buffer)
+    if job.is_in_place and overwrites_argument(job, slot):
+        return buffer  # since the vector loops do not allow that
+    return place_for(operand_in(job, slot), start, count, buffer)
 
 
 cdef inline Lookahead lookahead_from(
@@ -68,10 +65,12 @@ cdef void run_block(
     block.formula, block.wants, block.lines = job.formula, job.wants, ceil_div(count, LANES)
 
     cdef bint weighted = has(job, WEIGHT) or has(job, SAMPLE_WEIGHT)
+    cdef Scale scale
     if job.wants & WANTS_GRAD and not weighted:
-        block.scale = grad_scale(job, group_of(job, start))
-        # Only weighing lets a zero cancel an infinity.
-        weighted = <real>block.scale == 0 or not has_one_scale(job, start, count)
+        scale = grad_scale(job, group_of(job, start))
+        block.scale = scale.first
+        # Only weighing lets a zero cancel an infinity, or takes a scale in two factors.
+        weighted = <real>scale.first == 0 or scale.rest != 1 or not has_one_scale(job, start, count)
 
     cdef real* losses = buffer_for(scratch, VALUE)
     cdef real* grads = buffer_for(scratch, GRAD)

@@ -65,6 +65,7 @@ ctypedef struct Job:
     double options[MAX_OPTIONS]
     bint has_ignored_label
     int64_t ignored_label
+    bint is_in_place
     int threads
     void* shared  # what a kernel's tasks have in common
     index fault  # the first bad value: SLOTS * position + slot
@@ -76,6 +77,14 @@ cdef inline const Operand* operand_in(const Job* job, Slot slot) noexcept nogil:
 
 cdef inline bint has(const Job* job, Slot slot) noexcept nogil:
     return operand_in(job, slot).data != NULL
+
+
+cdef inline bint overwrites_argument(const Job* job, Slot result) noexcept nogil:
+    cdef int argument
+    for argument in range(<int>SAMPLE_WEIGHT if has(job, result) else 0):
+        if operand_in(job, result).data == job.operands[argument].data:
+            return True
+    return False
 
 
 cdef inline index ceil_div(index a, index b) noexcept nogil:

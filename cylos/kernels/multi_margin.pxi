@@ -53,7 +53,7 @@ cdef void sum_hinges(
         add_line(&total[0], &carry[0], &recent[0])
         add_line(&total[LANES], &carry[LANES], &recent[LANES])
         if job.wants & WANTS_GRAD:
-            store_scaled(operand_in(job, GRAD), &part, &scores[0], table + ROW_FACTOR)
+            store_derivatives(operand_in(job, GRAD), &part, &scores[0], table)
         first += part.lines
     for i in range(2 * LANES):
         total[i] = settle(total[i], carry[i])
@@ -61,7 +61,7 @@ cdef void sum_hinges(
     sums_to_rows(tile, &total[LANES], &slopes[0])
     if job.wants & WANTS_GRAD:
         for i in range(tile.rows):
-            slopes[i] = times(table[ROW_FACTOR + i], <real>0 - slopes[i])
+            slopes[i] = times(table[ROW_FACTOR + i], <real>0 - slopes[i]) * table[SCALE_REST + i]
         write_at_labels(operand_in(job, GRAD), tile.row, tile.rows, labels, &slopes[0])
 
 

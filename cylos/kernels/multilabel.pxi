@@ -45,7 +45,7 @@ cdef void flag_listed(Listed listed, index classes, real* flags) noexcept nogil:
 
 
 cdef real margin_row(
-    const Job* job, Task* task, index row, const real* table, real* scores
+    const Job* job, Task* task, index row, real* table, real* scores
 ) noexcept nogil:
     """Return a row's weighted sum of hinges, and write its gradient."""
     cdef index classes = job.classes, room = whole_lines(classes)
@@ -64,9 +64,9 @@ cdef real margin_row(
             loss = hinges_directly(scores, classes, listed, counts)
         else:
             loss = hinges_by_sorting(scores, classes, listed, counts, buffer + room)
-    cdef real factor = times(times(weight, scale), <real>1 if loss == loss else <real>NAN)
+    table[ROW_FACTOR] = times(times(weight, scale), <real>1 if loss == loss else <real>NAN)
     if job.wants & WANTS_GRAD:
-        store_scaled(operand_in(job, GRAD), &tile, counts, &factor)
+        store_derivatives(operand_in(job, GRAD), &tile, counts, table)
     return weight * <real>loss
 
 

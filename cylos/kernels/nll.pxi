@@ -14,7 +14,8 @@ cdef void negate_labels(
     if job.wants & WANTS_VALUE:
         read_at_labels(operand_in(job, INPUT), tile.row, tile.rows, labels, table + ROW_LOSS)
     for r in range(tile.rows):
-        table[ROW_LOSS + r], table[ROW_FACTOR + r] = -table[ROW_LOSS + r], -table[ROW_FACTOR + r]
+        table[ROW_LOSS + r] = -table[ROW_LOSS + r]
+        table[ROW_FACTOR + r] *= -table[SCALE_REST + r]
     if not job.wants & WANTS_GRAD:
         return
     clear_tile(grad, tile)

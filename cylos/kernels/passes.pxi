@@ -94,7 +94,7 @@ cdef void write_tile(
             subtract_at_labels(tile, labels, values, table + PULL)
         find_factors(tile, has_ids(job), table)
         cancel_lift(tile, values, table + ROW_FACTOR)
-        store_scaled(operand_in(job, GRAD), tile, values, table + ROW_FACTOR)
+        store_derivatives(operand_in(job, GRAD), tile, values, table)
     else:
         write_derivatives(job, task, tile, labels, table)
 

@@ -10,7 +10,7 @@ cdef extern from "shuffles.h" nogil:
 # Offsets of the lines in a batch's table. Each line has one figure per row.
 cdef enum:
     ROW_WEIGHT = 0 * LANES  # 0 for a masked row, NaN for one with a bad label
-    ROW_SCALE = 1 * LANES
+    ROW_SCALE = 1 * LANES  # its first factor: see scales.pxi
     LABEL_WEIGHT = 2 * LANES
     ROW_LOSS = 3 * LANES
     ROW_FACTOR = 4 * LANES
@@ -22,7 +22,8 @@ cdef enum:
     STATISTICS = 4
     PULL = 9 * LANES
     HIDDEN = 10 * LANES  # the label's exponential, where the tile has a 0 for it
-    TABLE_SIZE = 11 * LANES
+    SCALE_REST = 11 * LANES
+    TABLE_SIZE = 12 * LANES
 
 cdef enum:
     NO_LABEL = -1
@@ -50,7 +51,9 @@ cdef inline void read_row_weights(
 ) noexcept nogil:
     gather(operand_in(job, SAMPLE_WEIGHT), start, count, table + ROW_WEIGHT)
     if job.wants & WANTS_GRAD:
-        gather_grad_scales(job, start, count, table + ROW_SCALE)
+        fill(table + SCALE_REST, LANES, <real>1)
+        if gather_grad_scales(job, start, count, table + ROW_SCALE):
+            apply_rests(job, start, count, table + SCALE_REST)
 
 
 cdef void read_labels(

@@ -77,11 +77,11 @@ cdef void rescale_parked(
     find_shortfalls(tile, table, &own[0])
     for r in range(tile.rows):
         gap = gap_below(table[PEAK + r], statistics_of(job, tile.row + r, segment, table)[0])
-        own[r] = times(table[ROW_FACTOR + r], -lowered(own[r]))
+        own[r] = times(table[ROW_FACTOR + r], -lowered(own[r])) * table[SCALE_REST + r]
         table[ROW_FACTOR + r] *= exp_nonpositive(-gap)
         labels[r] = labels[r] if has_class(tile, labels[r]) else NO_LABEL
     load_logits(grad, tile, exps, &unused[0])
-    store_scaled(grad, tile, exps, table + ROW_FACTOR)
+    store_derivatives(grad, tile, exps, table)
     write_at_labels(grad, tile.row, tile.rows, labels, &own[0])
 
 

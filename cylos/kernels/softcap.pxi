@@ -1,6 +1,15 @@
 # Capped logits, cap * tanh(x / cap), and the chain rule through them.
 
+from libc.float cimport DBL_MIN, FLT_MAX, FLT_MIN
 from libc.math cimport INFINITY
+
+
+cdef inline real cap_of(const Job* job, real* _) noexcept nogil:
+    """The nearest normal number to `softcap`."""
+    if real is float:
+        return <float>min(max(objective_of(job).softcap, FLT_MIN), FLT_MAX)
+    else:
+        return max(objective_of(job).softcap, DBL_MIN)
 
 
 cdef void cap_logits(const Job* job, Task* task, const Tile* tile, real* peaks) noexcept nogil:
@@ -8,15 +17,18 @@ cdef void cap_logits(const Job* job, Task* task, const Tile* tile, real* peaks) 
     cdef real* logits = scratch_tile(job, task, LOGITS, peaks)
     cdef real* slopes = scratch_tile(job, task, CAP_SLOPES, peaks)
     cdef real* bends
-    cdef real cap = <real>objective_of(job).softcap, inverse = <real>1 / cap, slope
+    cdef real cap = cap_of(job, peaks), ratio, capped, slope
     cdef index i, size = size_of(tile), pitch = tile.lines * LANES
     for i in range(size):
-        logits[i] = cap * tanh_and_slope(logits[i] * inverse, &slope)
+        ratio = logits[i] / cap
+        capped = cap * tanh_and_slope(ratio, &slope)
+        # There tanh changes no digit, and the ratio may have underflowed.
+        logits[i] = logits[i] if magnitude(ratio) < <real>1e-9 else capped
         slopes[i] = slope
     if job.wants & WANTS_HESSIAN:
         bends = scratch_tile(job, task, CAP_BENDS, peaks)
         for i in range(size):
-            bends[i] = <real>-2 * (logits[i] * inverse) * inverse * slopes[i]
+            bends[i] = (logits[i] / cap) * (<real>-2 / cap) * slopes[i]
     for i in range(0 if tile.across else tile.rows):
         fill(logits + i * pitch + tile.classes, pitch - tile.classes, <real>-INFINITY)
     find_peaks(tile, logits, peaks)

@@ -207,8 +207,8 @@ cdef inline real defined_excess(real peak, real excess) noexcept nogil:
 
 cdef void cancel_lift(const Tile* tile, real* exps, real* factors) noexcept nogil:
     """Lower each row's factor, which is free, or else the exponentials that it will multiply."""
-    cdef real[LANES] of_rows, of_lanes
-    cdef index run, _line, i
+    cdef real[LANES] of_rows
+    cdef index i
     cdef int any_small = 0
     cdef bint is_small
     fill(&of_rows[0], LANES, <real>1)
@@ -217,12 +217,8 @@ cdef void cancel_lift(const Tile* tile, real* exps, real* factors) noexcept nogi
         any_small |= is_small
         of_rows[i] = lowered(<real>1) if is_small else <real>1
         factors[i] *= <real>1 if is_small else lowered(<real>1)
-    for run in range(runs_in(tile) if any_small else 0):
-        to_lanes(tile, &of_rows[run], &of_lanes[0])
-        for _line in range(tile.lines):
-            for i in range(LANES):
-                exps[i] *= of_lanes[i]
-            exps += LANES
+    if any_small:
+        multiply_rows(tile, exps, &of_rows[0])
 
 
 cdef inline real log_sum_exp(const real* table) noexcept nogil:

@@ -7,7 +7,9 @@ cdef bint subtract_directly(
     """The shortcut for a wide row that needs only scaling, but for its label. True if taken."""
     cdef const Operand* input = operand_in(job, INPUT)
     cdef const Operand* grad = operand_in(job, GRAD)
-    if tile.across or job.options[0] != 0 or has(job, EXTRA) or input.data == grad.data:
+    if tile.across or job.options[0] != 0 or has(job, EXTRA) or table[SCALE_REST] != 1:
+        return False
+    if input.data == grad.data:
         return False
     if not (has_rows_in_place(input, tile, table) and has_rows_in_place(grad, tile, table)):
         return False
@@ -43,7 +45,7 @@ cdef void subtract_smoothed_labels(
             load_tile(operand_in(job, EXTRA), &part, &incoming[0], <real>0)
             for i in range(part.lines * LANES):
                 values[i] *= incoming[i]
-        store_scaled(operand_in(job, GRAD), &part, &values[0], table + ROW_FACTOR)
+        store_derivatives(operand_in(job, GRAD), &part, &values[0], table)
         first += part.lines
 
 

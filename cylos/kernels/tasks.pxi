@@ -1,13 +1,10 @@
-# Splitting a job among threads, and summing each group's losses.
+# Cutting a job into tasks, and summing each group's losses.
 #
 # Tasks are cut by shape alone and their sums are added in order, so the number of
 # threads never changes a bit of the result.
 
-from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from cpython.pyport cimport PY_SSIZE_T_MAX
-from cython.parallel cimport prange, threadid
 from libc.math cimport INFINITY, NAN
-from libc.stdint cimport uintptr_t
 
 cdef extern from "platform.h" nogil:
     unsigned enter_float_mode(bint flush)
@@ -35,14 +32,6 @@ ctypedef struct Schedule:
 ctypedef struct Worker:
     void* scratch
     index fault
-
-
-cdef inline void* allocate(size_t size) except NULL nogil:
-    cdef void* memory = PyMem_RawMalloc(size)
-    if memory == NULL:
-        with gil:
-            raise MemoryError(f"could not allocate {size} bytes of working memory")
-    return memory
 
 
 cdef inline void report(Task* task, Slot slot, index position) noexcept nogil:
@@ -101,33 +90,6 @@ cdef inline void deliver_total(
     move_on(job, task, count)
 
 
-cdef inline bint has_one_scale(const Job* job, index start, index count) noexcept nogil:
-    if is_uniform(operand_in(job, GRAD_OUTPUT)) and is_uniform(operand_in(job, DENOMINATOR)):
-        return True
-    return start + count <= (group_of(job, start) + 1) * job.group_size
-
-
-cdef inline double grad_scale(const Job* job, index group) noexcept nogil:
-    """What a group's gradient is multiplied by, apart from weights."""
-    cdef double denominator = denominator_of(job, group)
-    if denominator == 0:
-        return 0
-    return item_of(operand_in(job, GRAD_OUTPUT), group) * job.scale / denominator
-
-
-cdef void gather_grad_scales(const Job* job, index start, index count, real* scales) noexcept nogil:
-    cdef index group = group_of(job, start), done = 0, taken
-    if has_one_scale(job, start, count):
-        fill(scales, count, <real>grad_scale(job, group))
-    elif is_unreduced(job):
-        gather(operand_in(job, GRAD_OUTPUT), start, count, scales)
-    else:
-        while done < count:
-            taken = min(count - done, (group + 1) * job.group_size - (start + done))
-            fill(scales + done, taken, <real>grad_scale(job, group))
-            group, done = group + 1, done + taken
-
-
 cdef Schedule schedule_items(const Job* job, Work work, index grain) noexcept nogil:
     """Tasks of about `grain` of the job's items."""
     cdef index size = job.group_size, items = job.groups * size, pieces = ceil_div(size, grain)
@@ -173,56 +135,3 @@ cdef void add_pieces(const Job* job, const Schedule* schedule) noexcept nogil:
         for piece in range(schedule.pieces):
             add(&running, schedule.piece_sums[group * schedule.pieces + piece])
         write_value(job, group, total_of(&running))
-
-
-cdef inline size_t whole_cache_lines(size_t size) noexcept nogil:
-    return ceil_div(size, CACHE_LINE) * CACHE_LINE
-
-
-cdef inline int threads_for(const Job* job, const Schedule* schedule) noexcept nogil:
-    return max(1, min(job.threads, schedule.tasks))
-
-
-cdef inline size_t share_size(size_t scratch_size) noexcept nogil:
-    """A thread's share of a workspace: a Worker, and then its scratch."""
-    return CACHE_LINE + whole_cache_lines(scratch_size)
-
-
-cdef size_t workspace_size(const Job* job, Schedule schedule, size_t scratch_size) noexcept nogil:
-    cdef size_t sums_size = schedule.tasks * sizeof(double) if schedule.pieces > 1 else 0
-    return CACHE_LINE + threads_for(job, &schedule) * share_size(scratch_size) + sums_size
-
-
-cdef void run_in(void* workspace, Job* job, Schedule schedule, size_t scratch_size) noexcept nogil:
-    """Run every task, giving each thread scratch memory of its own."""
-    cdef int threads = threads_for(job, &schedule), thread
-    cdef index number, group
-    cdef size_t share = share_size(scratch_size)
-    cdef char* shares = <char*>whole_cache_lines(<uintptr_t>workspace)
-    schedule.piece_sums = <double*>(shares + threads * share)
-    for thread in range(threads):
-        (<Worker*>(shares + thread * share))[0] = Worker(
-            shares + thread * share + CACHE_LINE, NO_FAULT
-        )
-
-    if threads == 1:
-        for number in range(schedule.tasks):
-            run_task(job, &schedule, number, <Worker*>shares)
-    else:
-        for number in prange(schedule.tasks, num_threads=threads, schedule="guided"):
-            run_task(job, &schedule, number, <Worker*>(shares + threadid() * share))
-
-    for thread in range(threads):
-        job.fault = min(job.fault, (<Worker*>(shares + thread * share)).fault)
-    if job.wants & WANTS_VALUE and schedule.pieces > 1:
-        add_pieces(job, &schedule)
-    elif job.wants & WANTS_VALUE and job.group_size == 0:
-        for group in range(job.groups):
-            write_value(job, group, 0)
-
-
-cdef int run_schedule(Job* job, Schedule schedule, size_t scratch_size) except -1 nogil:
-    cdef void* workspace = allocate(workspace_size(job, schedule, scratch_size))
-    run_in(workspace, job, schedule, scratch_size)
-    PyMem_RawFree(workspace)
-    return 0

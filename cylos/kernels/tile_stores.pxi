@@ -114,6 +114,30 @@ cdef void store_scaled(
     finish_tile(operand, tile, values, factors, factors, False)
 
 
+cdef void multiply_rows(const Tile* tile, real* values, const real* factors) noexcept nogil:
+    cdef real[LANES] of_lanes
+    cdef index run, _line, i
+    for run in range(runs_in(tile)):
+        to_lanes(tile, factors + run, &of_lanes[0])
+        for _line in range(tile.lines):
+            for i in range(LANES):
+                values[i] = times(of_lanes[i], values[i])
+            values += LANES
+
+
+cdef void store_derivatives(
+    const Operand* operand, const Tile* tile, real* values, const real* table
+) noexcept nogil:
+    """Write the tile, each row times its factor and then the rest of its scale."""
+    cdef int is_split = 0
+    cdef index r
+    for r in range(tile.rows):
+        is_split |= table[SCALE_REST + r] != 1
+    if is_split:
+        multiply_rows(tile, values, table + ROW_FACTOR)
+    store_scaled(operand, tile, values, table + (SCALE_REST if is_split else ROW_FACTOR))
+
+
 cdef void store_less(
     const Operand* operand, const Tile* tile, const real* values, const real* a, const real* b
 ) noexcept nogil:

@@ -62,18 +62,17 @@ cdef void weigh_results(const Job* job, index start, index count, real* scratch)
     cdef real* losses = buffer_for(scratch, VALUE)
     cdef real* scales = buffer_for(scratch, GRAD_OUTPUT)
     cdef real* spare = buffer_for(scratch, DENOMINATOR)
-    cdef index lines = ceil_div(count, LANES), pitch = 0
+    cdef index lines = ceil_div(count, LANES)
     cdef real* derivatives
     cdef real* place
     cdef int slot, both = WANTS_VALUE | WANTS_GRAD
     if not job.wants & WANTS_GRAD:
         weigh_lines(lines, weights, NULL, 0, WANTS_VALUE, losses, NULL, NULL, ahead)
         return
-    if has_one_scale(job, start, count):
-        fill(scales, LANES, <real>grad_scale(job, group_of(job, start)))
-    else:
-        gather_grad_scales(job, start, count, scales)
-        pitch = LANES
+    cdef index pitch = 0 if has_one_scale(job, start, count) else LANES
+    cdef bint is_split = gather_grad_scales(job, start, count if pitch else 1, scales)
+    if pitch == 0:
+        fill(scales, LANES, scales[0])
     for slot in range(<int>GRAD, <int>GRAD + (2 if job.wants & WANTS_HESSIAN else 1)):
         derivatives = buffer_for(scratch, <Slot>slot)
         place = place_for(operand_in(job, <Slot>slot), start, count, spare)
@@ -81,5 +80,7 @@ cdef void weigh_results(const Job* job, index start, index count, real* scratch)
             weigh_lines(lines, weights, scales, pitch, both, losses, derivatives, place, ahead)
         else:
             weigh_lines(lines, weights, scales, pitch, WANTS_GRAD, NULL, derivatives, place, ahead)
+        if is_split:
+            apply_rests(job, start, count, place)
         if place == spare:
             scatter(operand_in(job, <Slot>slot), start, count, spare)

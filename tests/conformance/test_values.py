@@ -136,3 +136,25 @@ def test_ignore_index_is_compared_without_narrowing(backend):
 
 def test_integer_one_hot_targets_are_probabilities(backend):
     check_all_methods(backend.cross_entropy, LOGITS, np.array([[0, 1, 0], [1, 0, 0]]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("name", "input", "target", "options", "grad"),
+    [
+        ("l1_loss", [2], [2], {}, [0]),
+        ("pinball_loss", [2], [2], {"quantile": 0.9}, [0]),
+        ("smooth_l1_loss", [2], [2], {"beta": 0.0}, [0]),
+        ("smooth_l1_loss", [4, 0], [2, 2], {"beta": 2.0}, [1, -1]),
+        ("huber_loss", [4, 0], [2, 2], {"delta": 2.0}, [2, -2]),
+        ("hinge_embedding_loss", [1, 1, 1], [-1, 1, 0], {}, [-1, 1, 0]),
+        ("multi_margin_loss", [2, 1], 0, {}, [0, 0]),
+        ("multi_margin_loss", [2, 1], 0, {"p": 2}, [0, 0]),
+        ("multilabel_margin_loss", [2, 1], [0, -1], {}, [0, 0]),
+        ("multilabel_margin_loss", [2] * 99 + [1], [*range(99), -1], {}, [0] * 100),
+    ],
+)
+def test_the_gradient_exactly_at_a_kink(backend, dtype, name, input, target, options, grad):
+    loss = getattr(backend, name)
+    found = loss.grad(np.array(input, dtype), np.array(target), reduction="sum", **options)
+    assert_array_equal(found, grad)

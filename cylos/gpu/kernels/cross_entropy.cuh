@@ -59,8 +59,14 @@ template <class T, Goal Kind> struct ClassRow {
     INLINE bool is_masked() const { return sample.weight == 0; }
 
     INLINE real z_loss() const { return is_dense ? real(job.options[1]) : real(0); }
-    INLINE real softcap() const { return is_dense ? real(job.options[2]) : real(0); }
-    INLINE real capped(real x) const { return softcap() ? softcap() * tanh(x / softcap()) : x; }
+    INLINE bool has_cap() const { return is_dense && job.options[2] != 0; }
+    INLINE real softcap() const { return nearest_normal(real(job.options[2])); }
+
+    INLINE real capped(real x) const {
+        if (!has_cap()) return x;
+        real ratio = x / softcap();  // which may underflow where tanh would change no digit
+        return fabs(ratio) < real(1e-9) ? x : softcap() * tanh(ratio);
+    }
 
     // Each class's smoothed target probability times its weight.
     template <int N> INLINE Strip<real, N> coefficients(Index j) const {
@@ -89,7 +95,7 @@ template <class T, Goal Kind> struct ClassRow {
             FOR_EACH(k, x) peak = fmax(peak, x.at[k]);
         });
         peak = across(job.team, peak, [](real a, real b) { return fmax(a, b); });
-        if (softcap()) {  // rounding may not keep the order of the logits
+        if (has_cap()) {  // rounding may not keep the order of the logits
             peak = -infinity();
             for_each_score<REREAD>(job, logits, begin, end, [&](Index, auto x) {
                 FOR_EACH(k, x) peak = fmax(peak, capped(x.at[k]));
@@ -136,7 +142,7 @@ template <class T, Goal Kind> struct ClassRow {
             c = times_lifted(pull, lowered(p * others));
             c += times_lifted(2 * z_loss(), lowered(p * e));
         }
-        if (softcap()) {
+        if (has_cap()) {
             real slope, bend = -2 * tanh_and_slope(x / softcap(), slope) / softcap();
             c = (c * slope + grad * bend) * slope, grad *= slope;
         }
@@ -150,8 +156,11 @@ template <class T, Goal Kind> struct ClassRow {
             return clear<T>(job, GRAD, row, begin, end);
         }
         Run<T> grad = row_of<T>(job, GRAD, row);
-        real share = (Kind == IDS ? s.mass : real(1)) / (1 + s.defined_excess());
-        real factor = times(row_scale(job, row, sample.factor()), share);
+        Scale<real> scale = row_scale(job, row, sample.factor());
+        real total = 1 + s.defined_excess();
+        // One factor is enough for numerators of at most 1, and spares the light kernels a spill.
+        real factor = scale.first == 0 ? real(0) : scale.of(Kind == IDS ? s.mass : real(1)) / total;
+        scale = scale.and_then(1 / total);
         real pull = s.mass + times(2 * z_loss(), s.log_sum_exp());
         real log_total = log1p(s.defined_excess());
         for_each_score<How>(job, row_of<T>(job, INPUT, row), begin, end, [&](Index j, auto x) {
@@ -159,7 +168,7 @@ template <class T, Goal Kind> struct ClassRow {
                 auto c = coefficients<decltype(x)::size>(j);
                 FOR_EACH(k, x) {
                     differentiate_one(s, pull, x.at[k], c.at[k]);
-                    x.at[k] = times(factor, x.at[k]), c.at[k] = times(factor, c.at[k]);
+                    x.at[k] = scale.of(x.at[k]), c.at[k] = scale.of(c.at[k]);
                 }
                 if (wants_hessian) row_of<T>(job, HESSIAN, row).store(j, c);
             } else if constexpr (Kind == LOG_SOFTMAX) {

@@ -27,7 +27,8 @@ INLINE void elementwise(const Job& job, Formula formula) {
     bool takes_packs = has(job, INPUT) && all_are_runs(job) && !has_own_scales && !divides_each;
     for_each_share(job, [&](const Share& share) {
         Sum<double> sum;
-        real span_scale = job.wants & WANTS_GRAD ? grad_scale(job, share.span) : 0;
+        Scale<real> span_scale = {};
+        if (job.wants & WANTS_GRAD) span_scale = grad_scale<real>(job, share.span);
         auto visit = [&](Index i, auto x) {
             constexpr int N = decltype(x)::size;
             decltype(x) t, extra, weight, loss, grad, hessian;
@@ -42,8 +43,9 @@ INLINE void elementwise(const Job& job, Formula formula) {
                 }
             }
             FOR_EACH(k, x) {
-                real w = Plain ? real(1) : weight.at[k], scale = span_scale;
-                if (N == 1 && has_own_scales) scale = grad_scale(job, i);
+                real w = Plain ? real(1) : weight.at[k];
+                Scale<real> scale = span_scale;
+                if (N == 1 && has_own_scales) scale = grad_scale<real>(job, i);
                 Terms<real> terms = formula(Arguments<real>{
                     screened(job, INPUT, i + k, x.at[k], w != 0),
                     screened(job, TARGET, i + k, t.at[k], w != 0),
@@ -51,8 +53,8 @@ INLINE void elementwise(const Job& job, Formula formula) {
                     {real(job.options[0]), real(job.options[1]), real(job.options[2])},
                 });
                 loss.at[k] = times(w, terms.loss);
-                grad.at[k] = times(times(w, scale), terms.grad);
-                hessian.at[k] = times(times(w, scale), nan_if_nan(terms.grad, terms.hessian));
+                grad.at[k] = scale.weighed(w).of(terms.grad);
+                hessian.at[k] = scale.weighed(w).of(nan_if_nan(terms.grad, terms.hessian));
             }
             if (!Plain && job.wants & WANTS_HESSIAN) store_items<T>(job, HESSIAN, i, hessian);
             if (job.wants & WANTS_GRAD) store_items<T>(job, GRAD, i, grad);

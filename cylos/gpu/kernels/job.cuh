@@ -84,6 +84,10 @@ template <class T> using RealOf = typename Stored<T>::real;
 INLINE float infinity() { return __uint_as_float(0x7f800000u); }
 INLINE float not_a_number() { return __uint_as_float(0x7fc00000u); }
 
+// Of a positive x.
+INLINE float nearest_normal(float x) { return fmin(fmax(x, 0x1p-126f), 0x1.fffffep127f); }
+INLINE double nearest_normal(double x) { return fmax(x, 0x1p-1022); }
+
 // max(x, floor), with a NaN x kept.
 template <class real> INLINE real at_least(real x, real floor) { return x < floor ? floor : x; }
 

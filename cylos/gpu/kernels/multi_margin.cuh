@@ -10,7 +10,7 @@ template <class T> INLINE void multi_margin_of_ids(const Job& job) {
         if (weight == 0 && wants_grad) clear<T>(job, GRAD, row, 0, job.classes);
         if (weight == 0 || !job.wants) return real(0);
         real own = score_at_label<T>(job, row, sample);
-        real factor = wants_grad ? row_scale(job, row, weight) : real(0);
+        Scale<real> scale = wants_grad ? row_scale(job, row, weight) : Scale<real>{};
         Run<T> scores = row_of<T>(job, INPUT, row), grad = row_of<T>(job, GRAD, row);
         Sum<real> losses, slopes;
         for_each_score<FIRST_READ>(job, scores, 0, job.classes, [&](Index j, auto x) {
@@ -20,14 +20,14 @@ template <class T> INLINE void multi_margin_of_ids(const Job& job) {
                 if (j + k == sample.label) hinge = 0;
                 x.at[k] = squares ? 2 * hinge : hinge > 0 ? 1 : hinge;
                 loss += squares ? hinge * hinge : hinge, slope += x.at[k];
-                x.at[k] = times(factor, x.at[k]);
+                x.at[k] = scale.of(x.at[k]);
             }
             losses.add(loss), slopes.add(slope);
             if (wants_grad) grad.store(j, x);
         });
         real slope = sum_across(job.team, slopes.value());  // after which the label's 0 is stored
         if (wants_grad && sample.label >= 0 && lane_in_team(job) == 0)
-            grad.store(sample.label, Strip<real, 1>{times(factor, 0 - slope)});
+            grad.store(sample.label, Strip<real, 1>{scale.of(0 - slope)});
         return weight * real(sum_across(job.team, losses.value()));
     });
 }

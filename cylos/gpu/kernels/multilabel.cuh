@@ -116,7 +116,7 @@ template <class T> INLINE void multilabel_margin(const Job& job) {
         if (labels > 0 && job.wants) loss = sum_hinges<T>(job, row, labels);
         if (!(job.wants & WANTS_GRAD)) return weight * loss;
 
-        real factor = times(row_scale(job, row, weight), isnan(loss) ? loss : real(1));
+        Scale<real> scale = row_scale(job, row, weight).and_then(isnan(loss) ? loss : real(1));
         Run<T> scores = row_of<T>(job, INPUT, row), grad = row_of<T>(job, GRAD, row);
         for (Index i = threadIdx.x; i < job.classes; i += blockDim.x) {
             Index count = 0;
@@ -126,7 +126,7 @@ template <class T> INLINE void multilabel_margin(const Job& job) {
                 count = count_below(lists.ranked, labels, x, real(repeats == 0));
                 if (repeats) count = -repeats * lists.reaching[min(count, labels - 1)];
             }
-            grad.store(i, Strip<real, 1>{times(factor, real(count))});
+            grad.store(i, Strip<real, 1>{scale.of(real(count))});
         }
         return weight * loss;
     });

@@ -7,7 +7,7 @@ template <class T> INLINE void nll_of_ids(const Job& job) {
         real weight = times(sample.factor(), sample.label_weight);
         real loss = times(weight, -score_at_label<T>(job, row, sample));
         if (!(job.wants & WANTS_GRAD)) return loss;
-        real slope = 0 - row_scale(job, row, weight);
+        real slope = row_scale(job, row, weight).of(-1);
         Run<T> grad = row_of<T>(job, GRAD, row);
         for_each_score<NO_READ>(job, grad, 0, job.classes, [&](Index j, auto x) {
             FOR_EACH(k, x) x.at[k] = sample.is_bad || j + k == sample.label ? slope : real(0);

@@ -87,13 +87,13 @@ INLINE RealOf<T> score_at_label(const Job& job, Index row, const Sample<RealOf<T
     return score;
 }
 
-template <class real> INLINE real row_scale(const Job& job, Index row, real weight) {
-    return times(weight, real(grad_scale(job, quotient(row, job.group_size))));
+template <class real> INLINE Scale<real> row_scale(const Job& job, Index row, real weight) {
+    return grad_scale<real>(job, quotient(row, job.group_size)).weighed(weight);
 }
 
 // Sum the labels' weights: the denominator of a mean over class ids.
 template <class real> INLINE void label_shares(const Job& job) {
-    for_each_item<real>(job, [&](Index row) {
+    for_each_item<double>(job, [&](Index row) {
         Sample<real> sample = weighed_sample_at<real>(job, row, true);
         return sample.weight * sample.label_weight;
     });

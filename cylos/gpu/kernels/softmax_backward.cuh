@@ -8,7 +8,7 @@ template <class T> INLINE void softmax_backward(const Job& job) {
         Sample<real> sample = sample_at<real>(job, row, true);
         if (!job.wants) return real(0);
         if (sample.weight == 0) return clear<T>(job, GRAD, row, 0, job.classes), real(0);
-        real factor = row_scale(job, row, sample.factor());
+        Scale<real> scale = row_scale(job, row, sample.factor());
         Run<T> grad = row_of<T>(job, GRAD, row);
         for_each_score<FIRST_READ>(
             job, row_of<T>(job, INPUT, row), 0, job.classes, [&](Index j, auto p) {
@@ -17,7 +17,7 @@ template <class T> INLINE void softmax_backward(const Job& job) {
                     auto incoming = row_of<T>(job, EXTRA, row).template load<decltype(p)::size>(j);
                     FOR_EACH(k, p) p.at[k] *= incoming.at[k];
                 }
-                FOR_EACH(k, p) p.at[k] = times(factor, p.at[k]);
+                FOR_EACH(k, p) p.at[k] = scale.of(p.at[k]);
                 grad.store(j, p);
             });
         return real(0);

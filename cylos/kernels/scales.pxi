@@ -1,0 +1,65 @@
+# What a group's derivatives are multiplied by, apart from weights: grad_output / denominator.
+#
+# That quotient can underflow or overflow although the derivatives do not, as when huge weights
+# make a huge denominator. So an extreme scale is split in two factors. The first meets the
+# weights and the formula's result, and the rest comes last.
+
+from libc.math cimport fabs, isfinite
+
+ctypedef struct Scale:
+    double first
+    double rest  # nearly always 1
+
+
+cdef inline Scale grad_scale(const Job* job, index group) noexcept nogil:
+    cdef double denominator = denominator_of(job, group)
+    if denominator == 0:
+        return Scale(0, 1)
+    cdef double numerator = item_of(operand_in(job, GRAD_OUTPUT), group) * job.scale
+    cdef double whole = numerator / denominator
+    cdef double limit = 2.0**768 if job.is_double else 2.0**96  # which leaves room for a weight
+    if 1 / limit <= fabs(whole) <= limit:
+        return Scale(whole, 1)
+    cdef double first = limit if fabs(whole) > 1 else 1 / limit
+    cdef double rest = numerator / (denominator * first)
+    return Scale(first, rest) if rest != 0 and isfinite(rest) else Scale(whole, 1)
+
+
+cdef inline bint has_one_scale(const Job* job, index start, index count) noexcept nogil:
+    if is_uniform(operand_in(job, GRAD_OUTPUT)) and is_uniform(operand_in(job, DENOMINATOR)):
+        return True
+    return start + count <= (group_of(job, start) + 1) * job.group_size
+
+
+cdef inline index items_with_scale_of(const Job* job, index start, index count) noexcept nogil:
+    if has_one_scale(job, start, count):
+        return count
+    return (group_of(job, start) + 1) * job.group_size - start
+
+
+cdef bint gather_grad_scales(const Job* job, index start, index count, real* firsts) noexcept nogil:
+    """Store each item's first factor. Return whether apply_rests has anything to do."""
+    cdef bint is_split = False
+    cdef index taken
+    cdef Scale scale
+    if is_unreduced(job) and not has_one_scale(job, start, count):
+        gather(operand_in(job, GRAD_OUTPUT), start, count, firsts)
+        return False
+    while count > 0:
+        scale, taken = grad_scale(job, group_of(job, start)), items_with_scale_of(job, start, count)
+        fill(firsts, taken, <real>scale.first)
+        is_split |= scale.rest != 1
+        start, count, firsts = start + taken, count - taken, firsts + taken
+    return is_split
+
+
+cdef void apply_rests(const Job* job, index start, index count, real* values) noexcept nogil:
+    """Multiply each item's value by the rest of its scale."""
+    cdef index taken, i
+    cdef double rest
+    while count > 0:
+        rest = grad_scale(job, group_of(job, start)).rest
+        taken = items_with_scale_of(job, start, count)
+        for i in range(taken):
+            values[i] = <real>(values[i] * rest)
+        start, count, values = start + taken, count - taken, values + taken
