@@ -21,6 +21,13 @@ def chunked(input: np.ndarray, weight: np.ndarray, ids: np.ndarray) -> tuple[Any
     return value, *grads[:2]
 
 
+def unaligned(array: np.ndarray) -> np.ndarray:
+    """As a weight may lie in a memory-mapped checkpoint."""
+    copy = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 def unchunked(input: np.ndarray, weight: np.ndarray, ids: np.ndarray) -> tuple[Any, ...]:
     value, grad = cylos.cross_entropy.value_and_grad(input @ weight.T, ids)
     return value, grad @ weight, grad.T @ input
@@ -42,9 +49,11 @@ def main() -> None:
         restart_with_a_warm_allocator()
     rng = np.random.default_rng(0)
     input, weight = (rng.standard_normal((n, FEATURES), np.float32) for n in (TOKENS, CLASSES))
-    arrays = input, weight / FEATURES**0.5, rng.integers(0, CLASSES, TOKENS)
+    weight, ids = weight / FEATURES**0.5, rng.integers(0, CLASSES, TOKENS)
+    arrays = input, weight, ids
     calls = {
         "`linear_cross_entropy`": partial(chunked, *arrays),
+        "The same, with an unaligned weight": partial(chunked, input, unaligned(weight), ids),
         "Whole products and `cross_entropy`": partial(unchunked, *arrays),
         "PyTorch": partial(in_torch, None, *arrays),
         "PyTorch, chunked": partial(in_torch, LinearCrossEntropyOptions(), *arrays),

@@ -9,17 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cylos import _dtypes
-from cylos._arrays import Array, module_of
+from cylos._arrays import Array, address_of, module_of
 from cylos._batching import Batching
 from cylos._dtypes import Dtype
-from cylos._evaluate import Request, evaluate
+from cylos._evaluate import Request
+from cylos._execute import execute
 from cylos._families import label_as_read
 from cylos._plan import WANTS_GRAD, WANTS_VALUE
+from cylos._reductions import prepare_loss
 
 # Each chunk reads the whole weight and rewrites its gradient, so chunks should be few and tall.
 _CHUNKS = 5
 _ENOUGH_ROWS = 1024
 _SMALL_BYTES = 4 << 20  # memory that is not worth saving
+_BLOCK_BYTES = 12 << 20  # of the weight, in one product
 
 _Rows = tuple[Array, ...]  # an index along each of the samples' axes
 
@@ -54,30 +57,31 @@ def in_chunks(
     rows = xp.nonzero(is_active) if skips_masked else _all_rows(xp, is_active.shape)
     height = _chunk_height(rows[0].size, classes * dtype.itemsize)
 
-    weight = layer.weight.astype(dtype, copy=False)
+    weight = layer.weight.astype(dtype, copy=not _suits_blas(layer.weight))
     bias = None if layer.bias is None else layer.bias.astype(dtype, copy=False)
     room = xp.empty((height, classes), dtype)
     value = xp.zeros((1, *samples), dtype) if reduction == "none" else xp.zeros((), np.float64)
     grads = _Gradients(xp, layer, weight) if wants & WANTS_GRAD else None
+    settings = entropy.family, entropy.settings, Batching(), wants | WANTS_VALUE, reduction
     for chunk in _chunks(rows, height):
         features = input[chunk].astype(dtype, copy=False)
         if not skips_masked:
             features = xp.where(is_active[chunk][:, None], features, dtype.type(0))
-        logits = xp.matmul(features, weight.T, out=room[: features.shape[0]])
+        logits = room[: features.shape[0]]
+        for block in _interruptible_blocks(xp, weight):
+            xp.matmul(features, weight[block].T, out=logits[:, block])
         if bias is not None:
             xp.add(logits, bias, out=logits)
 
-        own = {name: array[chunk] for name, array in per_row.items()}
-        common = arrays | own | {"reduction": reduction, "check": check, "out": grads and logits}
-        request = entropy._replace(input=logits, target=own["target"], common=common)
-        losses = evaluate(request, Batching(), wants | WANTS_VALUE)
+        own = arrays | {name: array[chunk] for name, array in per_row.items()} | {"input": logits}
+        outs = {"grad": logits} if grads else None
+        execute(prepare_loss, settings, own, entropy.options, outs, ["input"], check)
         if grads:
-            losses = losses[0]
             grads.add(chunk, features, logits)
         if reduction == "none":
-            value[chunk] = losses
+            value[chunk] = own["value"]
         else:
-            xp.add(value, losses, out=value)
+            xp.add(value, own["value"], out=value)
     value = value.reshape(samples) if reduction == "none" else value[()]
     return value, grads.finish() if grads else ()
 
@@ -90,23 +94,36 @@ class _Gradients:
         self._of_bias = None if layer.bias is None else xp.zeros(layer.bias.shape, np.float64)
 
     def add(self, chunk: _Rows, features: Array, of_logits: Array) -> None:
-        xp = self._xp
-        of_features = xp.matmul(of_logits, self._weight)
+        xp, weight = self._xp, self._weight
+        of_features = xp.zeros(features.shape, features.dtype)
+        for block in _interruptible_blocks(xp, weight):
+            xp.add(of_features, xp.matmul(of_logits[:, block], weight[block]), out=of_features)
+        # In a product, the zeros of a row that has no gradient would not cancel a NaN.
+        # Looking for one first spares the CPU a pass over the logits, but a GPU would have to wait.
+        if xp is not np or not (np.isfinite(features).all() and np.isfinite(of_features).all()):
+            has_gradient, zero = xp.any(of_logits, axis=1)[:, None], features.dtype.type(0)
+            features, of_features = (
+                xp.where(has_gradient, a, zero) for a in (features, of_features)
+            )
+
         self._of_input[chunk] = of_features.astype(self._of_input.dtype, copy=False)
         if self._of_bias is not None:
             ones = xp.ones(features.shape[:1], features.dtype)
             xp.add(self._of_bias, xp.matmul(ones, of_logits), out=self._of_bias)
+        self._add_to_weight(features, of_logits)
+
+    def _add_to_weight(self, features: Array, of_logits: Array) -> None:
+        xp, blocks = self._xp, _class_blocks(self._weight)
         if self._of_weight is None:
-            self._of_weight = xp.matmul(of_logits.T, features)
+            self._of_weight = xp.empty(self._weight.shape, features.dtype)
+            for block in blocks:
+                xp.matmul(of_logits.T[block], features, out=self._of_weight[block])
             return
         # matmul cannot add to its result, and a whole product would be as large as the weight.
-        classes, width = self._of_weight.shape
-        step = max(3 * _SMALL_BYTES // max(width * features.itemsize, 1), _ENOUGH_ROWS)
-        room = xp.empty((min(step, classes), width), features.dtype)
-        for first in range(0, classes, step):
-            part = self._of_weight[first : first + step]
-            product = xp.matmul(of_logits.T[first : first + step], features, out=room[: len(part)])
-            xp.add(part, product, out=part)
+        room = xp.empty(self._of_weight[blocks[0]].shape, features.dtype)
+        for block in blocks:
+            part = self._of_weight[block]
+            xp.add(part, xp.matmul(of_logits.T[block], features, out=room[: len(part)]), out=part)
 
     def finish(self) -> tuple[Array | None, ...]:
         of_input = self._of_input.reshape(self._layer.input.shape)
@@ -116,6 +133,23 @@ class _Gradients:
                 (of_input, self._of_weight, self._of_bias), self._layer, strict=True
             )
         )
+
+
+def _suits_blas(matrix: Array) -> bool:
+    """Whether matmul takes it as it lies. Any other matrix would be copied for every chunk."""
+    is_aligned = not any(n % matrix.itemsize for n in (address_of(matrix), *matrix.strides))
+    return is_aligned and bool(min(matrix.strides) == matrix.itemsize)
+
+
+def _class_blocks(weight: Array) -> list[slice]:
+    classes, width = weight.shape
+    step = max(_BLOCK_BYTES // max(width * weight.itemsize, 1), _ENOUGH_ROWS)
+    return [slice(first, first + step) for first in range(0, classes, step)]
+
+
+def _interruptible_blocks(xp: Any, weight: Array) -> list[slice]:
+    """Ctrl-C has to wait for a product on the CPU, so each is kept short."""
+    return _class_blocks(weight) if xp is np else [slice(None)]
 
 
 def _result_dtype(argument: Array) -> Dtype:

@@ -35,7 +35,7 @@ def _evaluate(call: _Call, batching: Batching, wants: int) -> Any:
     unscaled = entropy._replace(common={**entropy.common, "grad_output": None})
     total = find_denominator(unscaled, batching)
     if reduction == "mean":
-        arrays.setdefault("denominator", total)
+        arrays.setdefault("denominator", as_array("denominator", total))
     try:
         # Infinities and NaN pass through the products silently, as through the kernels.
         with device_of(layer.input), np.errstate(all="ignore"):

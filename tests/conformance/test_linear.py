@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import cylos
 from cylos import _chunked_logits
 from tests.support import arrays
 from tests.support.reference import expected
@@ -27,6 +28,7 @@ OPTIONS = {
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(_chunked_logits, "_SMALL_BYTES", 1)
+    monkeypatch.setattr(_chunked_logits, "_BLOCK_BYTES", 1)
     monkeypatch.setattr(_chunked_logits, "_ENOUGH_ROWS", 4)
 
 
@@ -106,3 +108,53 @@ def test_a_bad_target_is_named_by_its_place_in_the_whole(backend, rng):
             backend.linear_cross_entropy(input, weight, target)
         losses = backend.linear_cross_entropy(input, weight, target, reduction="none", check=False)
         assert np.argwhere(np.isnan(losses)).tolist() == [[2, 5]]
+
+
+@pytest.mark.parametrize("check", [True, False])
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"reduction": "none", "grad_output": np.arange(9) != 4},
+        {"grad_output": 0},
+        {"denominator": 0},
+    ],
+    ids=lambda keywords: " ".join(keywords),
+)
+def test_a_row_with_no_gradient_keeps_its_nan_to_itself(backend, rng, keywords, check):
+    input, weight, bias = layer(rng, (9,))
+    arguments = input, weight, np.arange(9)
+    keywords = keywords | {"linear_bias": bias, "check": check}
+    clean = backend.linear_cross_entropy.grad(*arguments, **keywords)
+    input[4] = np.nan
+    value, grads = backend.linear_cross_entropy.value_and_grad(*arguments, **keywords)
+    assert np.isnan(value).sum() == 1
+    for found, wanted in zip(grads, clean, strict=True):
+        np.testing.assert_array_equal(found, wanted)
+
+
+def test_a_nan_in_the_layer_does_not_reach_a_row_with_no_gradient(backend, rng):
+    input, weight, _ = layer(rng, (3,))
+    weight[5, 2] = np.nan
+    grads = backend.linear_cross_entropy.grad(
+        input, weight, np.arange(3), reduction="none", grad_output=np.array([1, 0, 1])
+    )
+    np.testing.assert_array_equal(grads[0], np.outer([np.nan, 0, np.nan], np.ones(FEATURES)))
+
+
+@pytest.mark.parametrize("odd", [np.nan, -9.0])
+def test_the_summed_weights_are_not_checked_as_a_given_denominator_is(backend, rng, odd):
+    input, weight, bias = layer(rng, (3,))
+    keywords = {"sample_weight": np.array([1, odd, 1])}
+    found = backend.linear_cross_entropy(input, weight, np.arange(3), linear_bias=bias, **keywords)
+    np.testing.assert_allclose(found, unchunked(input, weight, bias, np.arange(3), **keywords)[0])
+
+
+@pytest.mark.parametrize("layout", arrays.LAYOUTS)
+def test_every_product_gets_a_weight_that_blas_takes_as_it_lies(rng, monkeypatch, layout):
+    input, weight, bias = layer(rng, (9,))
+    operands, matmul = [], np.matmul
+    monkeypatch.setattr(np, "matmul", lambda *a, **k: operands.extend(a) or matmul(*a, **k))
+    _, grads = cylos.linear_cross_entropy.value_and_grad(input, layout(weight), np.arange(9))
+    assert operands
+    assert all(a.flags.aligned and a.dtype.isnative and min(a.strides) == 8 for a in operands)
+    np.testing.assert_allclose(grads[1], unchunked(input, weight, 0 * bias, np.arange(9))[1][1])

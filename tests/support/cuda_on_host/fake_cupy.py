@@ -31,7 +31,8 @@ class Device:
         _current_devices.pop()
 
 
-cuda = SimpleNamespace(Device=Device)
+stream = SimpleNamespace(is_capturing=lambda: False)
+cuda = SimpleNamespace(Device=Device, get_current_stream=lambda: stream)
 
 
 class MemoryPointer(NamedTuple):
@@ -138,6 +139,10 @@ def _as_in_numpy(function):
 zeros, ones, indices, where = map(_as_in_numpy, [np.zeros, np.ones, np.indices, np.where])
 add, matmul = map(_as_in_numpy, [np.add, np.matmul])
 logical_and, not_equal = map(_as_in_numpy, [np.logical_and, np.not_equal])
+
+
+def any(array, axis):
+    return asarray(array._host.any(axis))
 
 
 def broadcast_to(array, shape):
