@@ -20,6 +20,9 @@ LIMITS = Limits()
 _SHARED_BYTES_WITHOUT_ASKING = 48 * 1024
 _SHARED_BYTES_RESERVED = 1024  # by the driver, for each block
 
+# A graph replays the addresses that it captured, and CuPy does not tell when one is gone.
+_captured: list[Array] = []
+
 
 def backend_for(arrays: Mapping[str, Array]) -> "Backend":
     """Return the backend of the one device that the arrays are on. Host scalars may join them."""
@@ -86,6 +89,10 @@ class _Launcher:
     def __init__(self, backend: Backend, plan: Plan) -> None:
         self._backend, self._plan, self._job = backend, plan, job_for(plan)
         self._launches = launches_for(plan, backend.limits)
+        # The caller never sees a mean's denominator, and may drop its value.
+        is_reduced = plan.group_size != 1 or plan.groups == 1
+        totals = (Slot.DENOMINATOR, Slot.VALUE) if is_reduced else (Slot.DENOMINATOR,)
+        self._totals = [walk.name for walk in plan.walks if walk.slot in totals]
 
     def __call__(
         self, arrays: dict[str, Array], options: tuple[float, ...], check: bool
@@ -111,6 +118,8 @@ class _Launcher:
             memory["fault"] = cupy.zeros((), np.uint64)
         for name, array in memory.items():
             job[name] = array.data.ptr
+        if cupy.cuda.get_current_stream().is_capturing():
+            _captured.extend([*memory.values(), *(arrays[name] for name in self._totals)])
 
         for launch in launches:
             argument = job.copy()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import cylos
+from cylos._plan import Slot
 from cylos.gpu import _backend
 from tests.conformance.test_regimes import CLASS_REGIMES, class_problem
 from tests.support.cuda_on_host import fake_cupy
@@ -108,3 +109,24 @@ def test_linear_cross_entropy_waits_only_to_check(cupy, rng):
     assert fake_cupy.events["waits"] == waits
     with pytest.raises(TypeError, match="linear_weight on the host"):
         cylos.linear_cross_entropy(arguments[0], np.ones((4, 3)), arguments[2])
+
+
+@pytest.mark.parametrize("is_capturing", [False, True])
+def test_a_captured_call_keeps_the_memory_that_its_caller_never_sees(
+    cupy, rng, monkeypatch, is_capturing
+):
+    addresses = set()
+
+    def note(self, launch, job):
+        totals = job["operands"][0, [Slot.DENOMINATOR, Slot.VALUE]]["data"]
+        addresses.update(map(int, [*totals, *job["piece_sums"], *job["scratch"]]))
+
+    monkeypatch.setattr(_backend.Backend, "launch", note)
+    monkeypatch.setattr(_backend, "_captured", [])
+    monkeypatch.setattr(cupy.stream, "is_capturing", lambda: is_capturing)
+    for rows, classes in (50_000, 3), (2, 100_000):  # sums in two stages, and split rows
+        logits, labels = cupy.zeros((rows, classes), np.float32), cupy.zeros((rows,), int)
+        cylos.cross_entropy.value_and_grad(logits, labels, check=False)
+    kept = {array.data.ptr for array in _backend._captured}
+    assert len(addresses) > 4
+    assert kept == (addresses - {0} if is_capturing else set())

@@ -56,6 +56,19 @@ def test_a_call_can_be_captured_in_a_graph(cupy, entry, rng):
     want.grad.check(grad.get())
 
 
+@pytest.mark.parametrize("shape", [(50_000, 3), (2, 100_000)], ids=["many rows", "split rows"])
+def test_a_replay_leaves_later_arrays_alone(cupy, shape):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        logits, labels = cupy.zeros(shape, np.float32), cupy.zeros(shape[0], int)
+        grad = cylos.cross_entropy.value_and_grad(logits, labels, check=False)[1]
+        stream.begin_capture()
+        cylos.cross_entropy.value_and_grad(logits, labels, check=False, out=grad)
+        graph = stream.end_capture()
+        later = [cupy.full(64, 7.0) for _ in range(4096)]  # what the pool had free
+        graph.launch(stream)
+        assert (cupy.stack(later) == 7).all()
+
+
 def test_more_than_two_to_the_31_elements(cupy):
     rows, classes = 2**16 + 1, 2**15
     x = cupy.zeros((rows, classes), np.float16)
