@@ -3,8 +3,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 STAGE := build/wheel
 SOURCES := setup.py $(wildcard cylos/*.pyx cylos/kernels/*.* cylos/kernels/*/*)
-# pytest's workers fill the cores, so threads that spin while they wait only slow the others.
-TESTING := OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/python
 STRESSES := stress-load stress-accuracy stress-toolchains stress-installs
 
 .PHONY: build demo test test-peers test-cuda stress $(STRESSES)
@@ -30,30 +28,30 @@ demo: build .venv/.group-demo
 	$(BIN)/python examples/digits.py
 
 test: build .venv/.group-test
-	$(TESTING) -m pytest -n auto --ignore tests/peers --ignore tests/gpu $(ARGS)
+	$(BIN)/python -m pytest -n auto --ignore tests/peers --ignore tests/gpu $(ARGS)
 
 test-peers: build .venv/.group-peers
-	$(TESTING) -m pytest -n auto tests/peers $(ARGS)
+	$(BIN)/python -m pytest -n auto tests/peers $(ARGS)
 
 # The GPU path, checked without a GPU. Needs g++.
 test-cuda: build .venv/.group-nvrtc
-	$(TESTING) -m pytest -n auto --backend cuda-on-host tests/conformance tests/gpu $(ARGS)
+	$(BIN)/python -m pytest -n auto --backend cuda-on-host tests/conformance tests/gpu $(ARGS)
 
 # Hours. docs/reliability.md has what each part needs, and what it found.
 stress: $(STRESSES)
 
 stress-load: build .venv/.group-test
-	$(TESTING) -m pytest -s stress $(ARGS)
+	$(BIN)/python -m pytest -s stress $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.scaling)
 
 stress-accuracy: build .venv/.group-peers
 	$(BIN)/python -m stress.accuracy $(ARGS)
 
 stress-toolchains: build .venv/.group-test
-	$(TESTING) -m stress.toolchains $(ARGS)
+	$(BIN)/python -m stress.toolchains $(ARGS)
 
 stress-installs: | $(BIN)/python
-	$(TESTING) -m stress.installs $(ARGS)
+	$(BIN)/python -m stress.installs $(ARGS)
 
 lint: .venv/.group-lint
 	$(BIN)/ruff check .
@@ -64,6 +62,8 @@ lint: .venv/.group-lint
 
 compare: build .venv/.group-peers
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.steps)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.interrupts)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.linear)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.autograd)
 

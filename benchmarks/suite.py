@@ -1,8 +1,9 @@
-"""The asv benchmarks: time and peak memory of every case."""
+"""The asv benchmarks: time and peak memory of every case, and time of whole steps."""
 
 import tracemalloc
 
 from .cases import CASES
+from .steps import STEPS
 
 
 class Operators:
@@ -24,3 +25,14 @@ class Operators:
         return peak
 
     track_peak_memory.unit = "bytes"
+
+
+class Steps:
+    params = ([name for name, step in STEPS.items() if step.library == "NumPy"],)
+    param_names = ("step",)
+
+    def setup(self, name: str) -> None:
+        self.call = STEPS[name].call()
+
+    def time_step(self, name: str) -> None:
+        self.call()

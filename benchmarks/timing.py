@@ -21,14 +21,22 @@ def restart_with_a_warm_allocator() -> None:
         os.execve(sys.executable, sys.orig_argv, os.environ | WARM_ALLOCATOR)
 
 
-def median_seconds(call: Callable[[], Any], duration: float = TURN_SECONDS) -> float:
+def _times(call: Callable[[], Any], duration: float) -> list[float]:
     times: list[float] = []
     deadline = time.perf_counter() + duration
     while not times or time.perf_counter() < deadline:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return times
+
+
+def median_seconds(call: Callable[[], Any], duration: float = TURN_SECONDS) -> float:
+    return statistics.median(_times(call, duration))
+
+
+def mean_seconds(call: Callable[[], Any], duration: float = 1.0) -> float:
+    return statistics.mean(_times(call, duration))
 
 
 def in_turns(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:

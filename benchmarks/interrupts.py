@@ -1,0 +1,44 @@
+"""Time how long a call goes on after Ctrl-C. Each would take minutes."""
+
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import cylos
+
+MOMENTS = 0.25, 0.33, 0.41, 0.5, 0.9  # seconds into the call
+
+
+def seconds_to_stop(call: Callable[[], Any], moment: float) -> float:
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    due = time.perf_counter() + moment
+    try:
+        signal.setitimer(signal.ITIMER_REAL, moment)
+        call()
+    except KeyboardInterrupt:
+        return time.perf_counter() - due
+    raise AssertionError("the call ended before it was interrupted")
+
+
+def main() -> None:
+    rng, classes = np.random.default_rng(0), 2**16
+    rows = np.broadcast_to(rng.standard_normal(classes, np.float32), (2**24, classes))
+    lists = np.broadcast_to(np.r_[: classes // 2, [-1] * (classes // 2)], rows.shape)
+    ids, head = np.zeros(len(rows), np.int32), rng.standard_normal((classes, 4096), np.float32)
+    layer = rows[:8192, :4096], head, ids[:8192]
+    calls = {
+        "mse_loss": lambda: cylos.mse_loss(rows, rows),
+        "cross_entropy": lambda: cylos.cross_entropy(rows, ids),
+        "multilabel_margin_loss": lambda: cylos.multilabel_margin_loss(rows, lists),
+        "linear_cross_entropy": lambda: cylos.linear_cross_entropy.grad(*layer),
+    }
+    print("| call | longest wait after Ctrl-C, in seconds |\n|---|--:|")
+    for name, call in calls.items():
+        print(f"| `{name}` | {max(seconds_to_stop(call, moment) for moment in MOMENTS):.2f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+"""Time whole training steps, with the environment and the allocator left as they come.
+
+Each contender has a process of its own. Times are means, so that a rare stall counts in full.
+"""
+
+import argparse
+import multiprocessing
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .timing import in_turns, mean_seconds
+
+PAUSE_SECONDS = 0.3  # for the last contender's threads to stop spinning
+
+
+class Contender(NamedTuple):
+    imports: tuple[str, ...]  # in order, which decides whose OpenMP runtime cylos gets
+    threads: int | None = None  # cylos's
+
+
+class Step(NamedTuple):
+    """A linear layer, a loss and the layer's gradient. With no features, the loss alone."""
+
+    library: str  # which does the products
+    rows: int
+    features: int
+    classes: int  # 1 for the logistic loss
+
+    @property
+    def name(self) -> str:
+        loss = "logistic" if self.classes == 1 else "cross-entropy"
+        if not self.features:
+            return f"{loss} alone, {self.rows}x{self.classes}"
+        return f"{self.library}, {loss}, {self.rows}x{self.features}x{self.classes}"
+
+    def call(self, with_cylos: bool = True) -> Callable[[], Any]:
+        rng = np.random.default_rng(0)
+        inputs = rng.standard_normal((self.rows, self.features or self.classes), np.float32)
+        head = rng.standard_normal((self.features, self.classes), np.float32) / 8
+        labels = rng.integers(0, max(self.classes, 2), self.rows)
+        if self.classes == 1:
+            labels = labels[:, None].astype(np.float32)
+        name = "binary_cross_entropy_with_logits" if self.classes == 1 else "cross_entropy"
+        if self.library == "PyTorch":
+            functions = import_module("cylos.torch" if with_cylos else "torch.nn.functional")
+            return torch_step(getattr(functions, name), inputs, head, labels)
+        loss = getattr(import_module("cylos"), name).value_and_grad if with_cylos else PLAIN[name]
+        if not self.features:
+            return lambda: loss(inputs, labels)[1]
+        return lambda: loss(inputs @ head, labels)[1].T @ inputs
+
+
+def torch_step(loss: Callable[..., Any], *arrays: np.ndarray) -> Callable[[], Any]:
+    import torch
+
+    inputs, head, labels = map(torch.from_numpy, arrays)
+    head.requires_grad_()
+    return lambda: torch.autograd.grad(loss(inputs @ head, labels), head)[0].numpy()
+
+
+def plain_cross_entropy(logits: np.ndarray, labels: np.ndarray) -> tuple[Any, np.ndarray]:
+    at_labels, shifted = (np.arange(len(labels)), labels), logits - logits.max(1, keepdims=True)
+    grad = np.exp(shifted)
+    totals = grad.sum(1, keepdims=True)
+    grad /= totals * len(labels)
+    grad[at_labels] -= 1 / len(labels)
+    return np.log(totals).mean() - shifted[at_labels].mean(), grad
+
+
+def plain_logistic(logits: np.ndarray, labels: np.ndarray) -> tuple[Any, np.ndarray]:
+    total = 1 + np.exp(-logits)
+    return (np.log(total) + (1 - labels) * logits).mean(), (1 / total - labels) / len(labels)
+
+
+PLAIN = {"cross_entropy": plain_cross_entropy, "binary_cross_entropy_with_logits": plain_logistic}
+CONTENDERS = {
+    "cylos": Contender(("cylos",)),
+    "PyTorch imported first": Contender(("torch", "cylos")),
+    "PyTorch imported after": Contender(("cylos", "torch")),
+    "one thread": Contender(("cylos",), threads=1),
+    "without cylos": Contender(()),
+}
+_SIZES = [(500, 64, 100), (2000, 64, 100), (20000, 64, 100), (100000, 50, 10), (4096, 256, 1000)]
+STEPS = {
+    step.name: step
+    for step in [
+        *(Step("NumPy", *size) for size in [*_SIZES, (512, 768, 50257), (200000, 20, 1)]),
+        *(Step("PyTorch", *size) for size in _SIZES[1::3]),
+        *(Step("NumPy", *size) for size in [(2000, 0, 100), (1024, 0, 1024), (2**20, 0, 1)]),
+    ]
+}
+
+_current: dict[str, Callable[[], Any]] = {}  # in a contender's process
+
+
+def load(contender: Contender, step: Step) -> np.ndarray:
+    for module in contender.imports:
+        import_module(module)
+    if contender.threads:
+        import_module("cylos").set_num_threads(contender.threads)
+    _current["call"] = step.call(with_cylos="cylos" in contender.imports)
+    return np.ravel(_current["call"]())[::101]
+
+
+def take_turn() -> float:
+    time.sleep(PAUSE_SECONDS)
+    return mean_seconds(_current["call"])
+
+
+def measure(step: Step, workers: dict[str, ProcessPoolExecutor], rounds: int) -> dict[str, float]:
+    ours, *others = (workers[who].submit(load, CONTENDERS[who], step).result() for who in workers)
+    assert all(abs(ours - theirs).max() <= 1e-3 * abs(ours).max() for theirs in others), step.name
+
+    def turn(who: str) -> float:
+        return workers[who].submit(take_turn).result()
+
+    return in_turns({who: partial(turn, who) for who in workers}, rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="run the steps that match this")
+    parser.add_argument("--rounds", type=int, default=5, help="turns for each contender")
+    arguments = parser.parse_args()
+    print(f"| ms | {' | '.join(CONTENDERS)} | slowest over one thread | gain from cylos |")
+    print("|---|" + "--:|" * (len(CONTENDERS) + 2))
+    spawn = multiprocessing.get_context("spawn")
+    for name in filter(re.compile(arguments.pattern).search, STEPS):
+        with ExitStack() as stack:
+            workers = {
+                who: stack.enter_context(ProcessPoolExecutor(1, spawn)) for who in CONTENDERS
+            }
+            *defaults, serial, without = measure(STEPS[name], workers, arguments.rounds).values()
+        cells = [f"{float(f'{1e3 * seconds:.3g}'):g}" for seconds in (*defaults, serial, without)]
+        cells += f"{max(defaults) / serial:.2f}", f"{without / defaults[0]:.1f}x"
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
