@@ -2,15 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import cylos
 from cylos._loss import Common, Loss
+from cylos._options import shown
 from cylos.boosting import _recipes as recipes
-from cylos.boosting._links import LOGIT
+from cylos.boosting._multiclass import Softmax
 from cylos.boosting._recipes import WEIGHT_OPTIONS, Recipe
+from cylos.boosting._reweighted import Reweighted
 from cylos.boosting._samples import weight_array
 
 _LOGISTIC = "binary_cross_entropy_with_logits"
@@ -34,11 +37,18 @@ _DEFAULT_ONLY = {  # options, likewise
 _SET_BY_THE_BOOSTER = {"input", "target", "axis", *Common.__optional_keys__}
 
 
+class Booster(NamedTuple):
+    """What a recipe must know of the booster that it serves."""
+
+    softmax_inflation: Callable[[int], float]  # its own objective's factor on p (1 - p), by classes
+    least_residual: float  # the scale of residuals below which it stops splitting
+
+
 def plain_options(loss: Loss[...], options: Mapping[str, Any]) -> dict[str, Any]:
     """Check a loss and its options, and return a copy of them made of built-in types."""
     _check_loss(loss)
     defaults = _own_defaults(loss)
-    plain = {}
+    given = {}
     for name, value in options.items():
         if name not in defaults:
             raise TypeError(
@@ -53,58 +63,65 @@ def plain_options(loss: Loss[...], options: Mapping[str, Any]) -> dict[str, Any]
                 raise ValueError(
                     f"{name} has shape {value.shape}, expected a number, or one per output or class"
                 )
-        plain[name] = np.asarray(value).tolist()
+        given[name] = value
     # The loss checks its own options, and needs no rows for that.
-    columns = max(np.size(plain.get(name, 1)) for name in WEIGHT_OPTIONS)
-    loss(np.empty((0, columns)), np.empty((0, columns)), **plain)
+    weights = {name: np.atleast_1d(given[name]) for name in WEIGHT_OPTIONS if name in given}
+    no_rows = np.empty((0, max([1, *map(len, weights.values())])))
+    loss(no_rows, no_rows, **given | weights)
+    plain = {name: _built_in(value) for name, value in given.items()}
     for name, value in plain.items():
         if name in _DEFAULT_ONLY and value != defaults[name]:
             raise _refusal(f"{loss.__name__} with {name}={value}", *_DEFAULT_ONLY[name])
     return plain
 
 
-def choose_recipe(
-    loss: Any, options: Mapping[str, Any], softmax_inflation: Callable[[int], float]
-) -> Recipe:
+def choose_recipe(loss: Any, options: Mapping[str, Any], booster: Booster) -> Recipe:
     settings = _own_defaults(loss) | dict(options)
+    reweighted = partial(Reweighted, loss, options, least_residual=booster.least_residual)
     match loss:
         case cylos.mse_loss:
-            return recipes.HalfSquared(loss, options)
+            return recipes.Squared(loss, options, factor=0.5)
         case cylos.huber_loss if settings["delta"] < np.inf:
             delta = settings["delta"]
-            return recipes.Reweighted(loss, options, knee=delta, slope=delta)
+            return reweighted(knee=delta, slope=delta)
         case cylos.huber_loss:
-            return Recipe(loss, options)
+            return recipes.Squared(loss, options, factor=1.0)
         case cylos.smooth_l1_loss if settings["beta"] < np.inf:
-            return recipes.Reweighted(loss, options, knee=settings["beta"])
+            return reweighted(knee=settings["beta"])
         case cylos.smooth_l1_loss:
             raise _refusal("smooth_l1_loss with beta=inf", "is constant", "mse_loss")
         case cylos.log_cosh_loss:
-            return recipes.Reweighted(loss, options, knee=1.0)
+            return reweighted(knee=1.0)
         case cylos.l1_loss:
-            return recipes.Reweighted(loss, options, knee=0.0)
+            return reweighted()
         case cylos.pinball_loss:
             quantile = settings["quantile"]
             if quantile in (0, 1):
                 subject = f"pinball_loss with quantile={quantile}"
                 raise _refusal(subject, "is flat on one side", "a quantile between 0 and 1")
-            return recipes.Reweighted(loss, options, knee=0.0, slope=0.5)
+            return reweighted(slope=0.5, quantile=quantile)
         case cylos.binary_cross_entropy_with_logits:
-            return Recipe(loss, options, LOGIT)
+            return recipes.Logistic(loss, options)
         case cylos.multilabel_soft_margin_loss | cylos.sigmoid_cross_entropy_with_logits:
             # The same mean, without the division of each output's gradient by their number.
             weight = {name: value for name, value in options.items() if name == "weight"}
-            return Recipe(cylos.binary_cross_entropy_with_logits, weight, LOGIT)
+            return recipes.Logistic(cylos.binary_cross_entropy_with_logits, weight)
         case cylos.soft_margin_loss:
             return recipes.SignedLogistic(loss, options)
         case cylos.sigmoid_focal_loss:
-            return recipes.BoundedStep(loss, options, LOGIT)
+            return recipes.BoundedStep(loss, options)
         case cylos.poisson_nll_loss:
             return recipes.LogMean(loss, options, power=1.0)
         case cylos.tweedie_loss:
             return recipes.LogMean(loss, options, power=settings["power"])
         case cylos.cross_entropy:
-            return recipes.Softmax(loss, options, inflation=softmax_inflation)
+            return Softmax(
+                loss,
+                options,
+                inflation=booster.softmax_inflation,
+                ignore_index=settings["ignore_index"],
+                label_smoothing=settings["label_smoothing"],
+            )
     raise ValueError(f"{loss.__name__} cannot be boosted: it has no recipe")
 
 
@@ -112,10 +129,16 @@ def _check_loss(loss: object) -> None:
     name = getattr(loss, "__name__", "")
     if not isinstance(loss, Loss) or getattr(cylos, name, None) is not loss:
         raise TypeError(
-            f"loss is {loss!r}, expected one of cylos's own, such as cylos.huber_loss, without vmap"
+            f"loss is {shown(loss)}, expected one of cylos's own, "
+            "such as cylos.huber_loss, without vmap"
         )
     if name in _REFUSED_LOSSES:
         raise _refusal(name, *_REFUSED_LOSSES[name])
+
+
+def _built_in(value: object) -> Any:
+    array = np.asarray(value)
+    return (array.astype(float) if array.dtype == np.longdouble else array).tolist()
 
 
 def _own_defaults(loss: Loss[...]) -> dict[str, Any]:

@@ -2,27 +2,34 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 import cylos
 from cylos._arrays import Array
 from cylos._loss import Loss
-from cylos.boosting._catalogue import choose_recipe, plain_options
-from cylos.boosting._samples import real_array, require, row_weights
+from cylos.boosting._catalogue import Booster, choose_recipe, plain_options
+from cylos.boosting._samples import float_array, real_array, require, row_weights
 
 # Every release reads every earlier format. Raise this when the state changes its meaning.
 _PICKLE_FORMAT = 1
 
+# As in the losses themselves, overflow and NaN show in the results, and not as warnings.
+_quietly = np.errstate(all="ignore")
+
 
 class Objective(ABC):
+    _booster: ClassVar[Booster]
+
+    @_quietly
     def __init__(self, loss: Loss[...], /, **options: Any) -> None:
         self._options = plain_options(loss, options)
         self._name = loss.__name__
-        self._recipe = choose_recipe(loss, self._options, self._softmax_inflation)
+        self._recipe = choose_recipe(loss, self._options, self._booster)
 
     # XGBoost looks for `sample_weight` by name, and LightGBM passes weights to a third parameter.
+    @_quietly
     def __call__(
         self, first: Any, second: Any, /, sample_weight: Array | None = None
     ) -> tuple[Array, Array]:
@@ -34,22 +41,26 @@ class Objective(ABC):
         """The loss's weighted mean, as a custom metric of raw scores under the loss's name."""
         return _Metric(self)
 
-    def starting_score(self, target: Array, *, sample_weight: Array | None = None) -> Array:
+    @_quietly
+    def starting_score(self, target: Array, sample_weight: Array | None = None) -> Array:
         """Return the constant raw score of least loss: a float, or one per output or class."""
         labels = real_array("target", target).astype(np.float64, copy=False)
         if labels.ndim not in (1, 2) or labels.size == 0:
             raise ValueError(f"target has shape {labels.shape}, expected (N,) or (N, K), not empty")
-        require("target", labels, np.isfinite(labels), "a finite number")
         weight = row_weights(sample_weight, len(labels))
-        if weight is not None and not weight.any():
+        if weight is None:
+            weight = np.ones(len(labels))
+        if not weight.any():
             raise ValueError("sample_weight is all 0, expected a row that counts")
-        score = self._recipe.best_constant(self._recipe.target(labels), weight)
+        labels = self._recipe.masked(labels, weight)
+        require("target", labels, np.isfinite(labels), "a finite number")
+        score = self._recipe.starting_score(self._recipe.target(labels), weight)
         return score if score.ndim else float(score)
 
+    @_quietly
     def inverse_link(self, scores: Array) -> Array:
         """Turn raw scores into predictions: probabilities, means, or a copy of the scores."""
-        scores = real_array("scores", scores)
-        return self._recipe.inverse_link(scores if scores.dtype.kind == "f" else scores * 1.0)
+        return self._recipe.inverse_link(float_array("scores", scores))
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value!r}" for name, value in self._options.items())
@@ -76,18 +87,12 @@ class Objective(ABC):
             scores, labels, sample_weight = first, second.get_label(), second.get_weight()
         else:
             raise TypeError("sample_weight was passed with a data set, which holds its own weights")
-        scores, labels = real_array("scores", scores), real_array("target", labels)
+        scores, labels = float_array("scores", scores), real_array("target", labels)
         if scores.ndim not in (1, 2):
             raise ValueError(f"scores have shape {scores.shape}, expected (N,) or (N, K)")
-        self._recipe.check_shape(scores)
-        if labels.shape == (scores.size,):  # XGBoost may flatten several outputs' labels
-            labels = labels.reshape(scores.shape)
-        return scores, self._recipe.target(labels), row_weights(sample_weight, len(scores))
-
-    @staticmethod
-    @abstractmethod
-    def _softmax_inflation(classes: int) -> float:
-        """Return what the booster's own softmax objective multiplies p (1 - p) by."""
+        recipe = self._recipe
+        labels, weight = recipe.match(labels, scores), row_weights(sample_weight, len(scores))
+        return recipe.masked(scores, weight), recipe.target(recipe.masked(labels, weight)), weight
 
     @abstractmethod
     def _report(self, value: float, is_native: bool) -> Any:
@@ -102,10 +107,8 @@ class XGBoostObjective(Objective):
     """
 
     __module__ = "cylos.boosting"  # so that pickles name no private module
-
-    @staticmethod
-    def _softmax_inflation(classes: int) -> float:
-        return 2.0
+    # XGBoost drops any split that gains less than 1e-6, and gains go as the residuals' squares.
+    _booster = Booster(softmax_inflation=lambda classes: 2.0, least_residual=2.0**-6)
 
     def _report(self, value: float, is_native: bool) -> Any:
         return (self._name, value) if is_native else value
@@ -119,10 +122,7 @@ class LightGBMObjective(Objective):
     """
 
     __module__ = "cylos.boosting"
-
-    @staticmethod
-    def _softmax_inflation(classes: int) -> float:
-        return classes / (classes - 1)
+    _booster = Booster(softmax_inflation=lambda classes: classes / (classes - 1), least_residual=0)
 
     def _report(self, value: float, is_native: bool) -> Any:
         is_higher_better = False
@@ -136,6 +136,7 @@ class _Metric:
         self._objective = objective
         self.__name__ = objective._name
 
+    @_quietly
     def __call__(self, first: Any, second: Any, /, sample_weight: Array | None = None) -> Any:
         objective = self._objective
         value = objective._recipe.mean(*objective._read_call(first, second, sample_weight))

@@ -13,6 +13,13 @@ def real_array(name: str, value: object) -> Array:
     return array
 
 
+def float_array(name: str, value: object) -> Array:
+    """Return floats of a type that the boosters read, without copying those that are."""
+    array = real_array(name, value)
+    is_narrow = array.dtype.kind not in "iub" and array.dtype.itemsize <= 4
+    return array.astype(np.float32 if is_narrow else np.float64, copy=False)
+
+
 def require(name: str, array: Array, is_valid: Array, expected: str) -> None:
     """Raise for the first element that is not valid."""
     if not is_valid.all():
@@ -24,8 +31,16 @@ def require(name: str, array: Array, is_valid: Array, expected: str) -> None:
 def weight_array(name: str, value: object) -> Array:
     # A negative weight would make the curvature negative.
     weight = real_array(name, value)
-    require(name, weight, (weight >= 0) & (weight < np.inf), "a finite, non-negative weight")
+    is_valid = (weight >= 0) & (weight <= np.finfo(np.float64).max)
+    require(name, weight, is_valid, "a finite, non-negative weight")
     return weight
+
+
+def by_row(weight: Array | None, values: Array) -> Array:
+    """Return the rows' weights, ready to broadcast against their values."""
+    if weight is None:
+        return np.ones(())
+    return weight[:, None] if values.ndim > 1 else weight
 
 
 def row_weights(sample_weight: object, rows: int) -> Array | None:
