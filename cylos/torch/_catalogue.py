@@ -8,6 +8,7 @@ import torch
 
 import cylos
 from cylos._arrays import Array
+from cylos.torch import _backports
 
 _SCHEMA_TYPES = {
     Array: "Tensor",
@@ -47,9 +48,11 @@ class Entry:
         *own, _ = inspect.signature(type(loss)._define).parameters.values()
         self.types = {p.name: _SCHEMA_TYPES[p.annotation] for p in own} | _COMMON_TYPES
         self.defaults = {p.name: p.default for p in inspect.signature(loss).parameters.values()}
+        self.tensors = [name for name, type_ in self.types.items() if type_.startswith("Tensor")]
         self.differentiable = [name for name in self.types if name in _DIFFERENTIABLE]
 
-        self.counterpart: Any = getattr(torch.nn.functional, self.name, None)
+        library = _backports if self.name in _backports.__all__ else torch.nn.functional
+        self.counterpart: Any = getattr(library, self.name, None)
         shared = inspect.signature(self.counterpart).parameters if self.counterpart else ()
         self.extras = tuple(name for name in self.types if name not in shared)
 

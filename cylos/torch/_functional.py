@@ -3,10 +3,13 @@
 import warnings
 from typing import Unpack
 
-from torch import Tensor
-from torch.nn import LinearCrossEntropyOptions
+from torch import Tensor, fx
 
-from cylos.torch._routing import Common, evaluate
+from cylos.torch._arguments import Common
+from cylos.torch._backports import LinearCrossEntropyOptions
+from cylos.torch._routing import evaluate
+
+fx.wrap("evaluate")  # a symbolic trace records the call, which is routed when it has real tensors
 
 
 def _resolved(size_average: bool | None, reduce: bool | None, reduction: str) -> str:

@@ -24,34 +24,43 @@ def on_current_stream(device: torch.device) -> Iterator[None]:
         yield
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether its class runs the operators, so that its own memory may hold nothing."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def array_of(name: str, tensor: Tensor) -> Array:
+    # Such a tensor's address is its offset from null. Detaching it would hide its class.
+    if is_wrapper(tensor) and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize:
+        raise TypeError(f"{name} has no data of its own, expected a plain tensor")
     return as_array(name, tensor.detach())
 
 
-def as_out(blank: Tensor) -> Array:
-    """Return an array through which a kernel can fill a new, dense tensor."""
-    if _is_large_on_host(blank):
+def allocate(layout: Tensor, device: torch.device) -> Tensor:
+    """Return an unwritten tensor with the shape, strides and dtype of a dense meta tensor."""
+    if _is_large_on_host(layout, device):
         # NumPy asks for huge pages. Faulting in PyTorch's small ones outlasts the kernel.
-        _take_memory(blank, torch.from_numpy(np.empty(blank.nbytes, np.uint8)))
-    return array_of("out", blank)
+        return _over_memory(layout, torch.from_numpy(np.empty(layout.nbytes, np.uint8)))
+    return torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype, device=device)
 
 
-def fill(blank: Tensor, result: Array) -> None:
-    """Give a new tensor the values of an array that cylos allocated."""
+def adopt(layout: Tensor, device: torch.device, result: Array) -> Tensor:
+    """Return a tensor of this layout, with the values of an array that cylos allocated."""
     array = result if is_on_gpu(result) else np.asarray(result)
-    if blank.dtype == torch.bfloat16:  # which NumPy cannot export
-        source = from_dlpack(array.view(np.int16)).view(blank.dtype)
+    if layout.dtype == torch.bfloat16:  # which NumPy cannot export
+        source = from_dlpack(array.view(np.int16)).view(layout.dtype)
     else:
         source = from_dlpack(array)
-    if _is_large_on_host(blank) and source.stride() == blank.stride():
-        _take_memory(blank, source)
-    else:  # on a GPU, PyTorch keeps only its own memory safe across streams
-        blank.copy_(source)
+    if _is_large_on_host(layout, device) and source.is_contiguous() and layout.is_contiguous():
+        return _over_memory(layout, source)
+    # On a GPU, PyTorch keeps only its own memory safe across streams.
+    return allocate(layout, device).copy_(source)
 
 
-def _take_memory(blank: Tensor, source: Tensor) -> None:
-    blank.set_(source.untyped_storage(), 0, blank.shape, blank.stride())
+def _over_memory(layout: Tensor, source: Tensor) -> Tensor:
+    tensor = source.new_empty(0, dtype=layout.dtype)
+    return tensor.set_(source.untyped_storage(), 0, layout.shape, layout.stride())
 
 
-def _is_large_on_host(tensor: Tensor) -> bool:
-    return bool(tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE_THRESHOLD)
+def _is_large_on_host(layout: Tensor, device: torch.device) -> bool:
+    return layout.nbytes >= _HUGE_PAGE_THRESHOLD and device.type == "cpu"

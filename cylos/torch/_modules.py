@@ -5,14 +5,26 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Unpack
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from cylos.torch import _functional
-from cylos.torch._routing import Common
+from cylos.torch import _backports, _functional
+from cylos.torch._arguments import Common
+
+_FOLDED_INTO_REDUCTION = ("size_average", "reduce")
+
+
+def _call(
+    name: str, tensors: tuple[Tensor, ...], options: dict[str, Any], common: Common
+) -> Tensor:
+    loss: Tensor = getattr(_functional, name)(*tensors, **options, **common)
+    return loss
+
+
+fx.wrap("_call")  # a symbolic trace of the module itself cannot unpack its keywords
 
 
 class _Loss(nn.Module):
-    """Calls a function with those of the module's attributes that are named as its options."""
+    """Calls a function with the options that the constructor keeps, and no other attributes."""
 
     _function: ClassVar[Callable[..., Tensor]]
     _options: ClassVar[tuple[str, ...]]
@@ -21,15 +33,18 @@ class _Loss(nn.Module):
         super().__init_subclass__(**rest)
         if function is not None:
             cls._function = staticmethod(function)
-            cls._options = tuple(inspect.signature(function).parameters)[2:-1]
+            constructors = [vars(c)["__init__"] for c in cls.__mro__ if "__init__" in vars(c)]
+            taken = {p for init in constructors for p in inspect.signature(init).parameters}
+            kept = taken.difference(_FOLDED_INTO_REDUCTION)
+            cls._options = tuple(p for p in inspect.signature(function).parameters if p in kept)
             cls.__doc__ = function.__doc__
 
     def forward(self, input: Tensor, target: Tensor, **common: Unpack[Common]) -> Tensor:
-        return self._evaluate(input, target, **common)
+        return self._evaluate((input, target), common)
 
-    def _evaluate(self, *args: Tensor, **kwargs: Any) -> Tensor:
-        options = {name: getattr(self, name) for name in self._options if hasattr(self, name)}
-        return type(self)._function(*args, **options, **kwargs)
+    def _evaluate(self, tensors: tuple[Tensor, ...], common: Common, **options: Any) -> Tensor:
+        options |= {name: getattr(self, name) for name in type(self)._options}
+        return _call(type(self)._function.__name__, tensors, options, common)
 
 
 class MSELoss(_Loss, nn.MSELoss, function=_functional.mse_loss):
@@ -112,7 +127,7 @@ class CrossEntropyLoss(_Loss, nn.CrossEntropyLoss, function=_functional.cross_en
 
 
 class LinearCrossEntropyLoss(
-    _Loss, nn.LinearCrossEntropyLoss, function=_functional.linear_cross_entropy
+    _Loss, _backports.LinearCrossEntropyLoss, function=_functional.linear_cross_entropy
 ):
     def __init__(
         self, *args: Any, z_loss: float = 0.0, softcap: float | None = None, **kwargs: Any
@@ -124,7 +139,7 @@ class LinearCrossEntropyLoss(
         layer, logits = self.linear, (self.num_classes, *self.out_features)
         weight = layer.weight.reshape(*logits, layer.in_features)
         bias = None if layer.bias is None else layer.bias.reshape(logits)
-        return self._evaluate(input, weight, target, linear_bias=bias, **common)
+        return self._evaluate((input, weight, target), common, linear_bias=bias)
 
 
 class LogCoshLoss(_Loss, function=_functional.log_cosh_loss):

@@ -1,69 +1,69 @@
-# mypy: no-warn-return-any
+# mypy: allow-untyped-calls, no-warn-return-any
 """Sending a call to the kernels or to PyTorch's own function, with the same result dtype."""
 
 import functools
-from typing import Any, TypedDict
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.symbolic_shapes import guard_or_true
+from torch.jit._trace import is_tracing
 
-from cylos.torch._autograd import differentiable_loss
+import cylos.torch._autograd  # noqa: F401 (it registers the operators' derivatives)
+from cylos.torch._arguments import Common, arguments_of
 from cylos.torch._catalogue import CATALOGUE, Entry, Sample
+from cylos.torch._memory import is_wrapper
+from cylos.torch._operators import VALUE
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
+_REALS = (*_FLOATS, *_SIGNED, torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 # AMD's GPUs go by "cuda" too.
 _DEVICES = ("cpu", "meta") if torch.version.hip else ("cpu", "meta", "cuda")
-
-
-class Common(TypedDict, total=False):
-    """The keywords that cylos adds to every loss."""
-
-    sample_weight: Tensor | None
-    denominator: Tensor | float | None
-    check: bool
+# The last two stand in for plain tensors in a trace.
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
 def evaluate(name: str, input: Tensor, target: Tensor, common: Common, **own: Any) -> Tensor:
     entry = CATALOGUE[name]
-    arguments = _arguments_of(entry, {"input": input, "target": target, **own}, common)
-    tensors = _tensors_among(entry, arguments)
-    obstacle, extra = _obstacle(entry, tensors), _missing_from_pytorch(entry, arguments)
-    if not extra and (obstacle or not _has_usual_shapes(entry, tensors)):
+    arguments = arguments_of(entry, {"input": input, "target": target, **own}, common)
+    tensors = {key: arguments[key] for key in entry.tensors if arguments[key] is not None}
+    obstacle = _obstacle(entry, tensors)
+    subclass = None if obstacle else _overriding_subclass(tensors)
+    # What torch.jit.trace records is meant to run without Python.
+    if not (obstacle or subclass or is_tracing()) and _has_usual_shapes(entry, tensors):
+        return _run_operator(entry, arguments, tensors)
+
+    extra = _missing_from_pytorch(entry, arguments)
+    if not extra:
         shared = {key: value for key, value in own.items() if key not in entry.extras}
         return entry.counterpart(input=input, target=target, **shared)
     if obstacle:
-        raise NotImplementedError(
-            f"{obstacle}, which cylos's kernels do not support, and PyTorch has no {extra}"
-        )
+        raise _unsupported(obstacle, extra)
+    try:
+        return _run_operator(entry, arguments, tensors)
+    except (RuntimeError, TypeError) as error:
+        if subclass:  # some pass any operator on to the tensors inside, and others know a few
+            raise _unsupported(subclass, extra) from error
+        raise
 
-    dtype = _result_dtype(entry, tensors)
+
+def _run_operator(entry: Entry, arguments: dict[str, Any], tensors: dict[str, Tensor]) -> Tensor:
+    input, dtype = tensors["input"], _result_dtype(entry, tensors)
     if dtype == torch.float64:  # input alone sets the kernels' precision
         arguments["input"] = input.to(dtype)
     if "axis" in arguments and arguments["axis"] is None:
         arguments["axis"] = _class_axis(input)
-    return differentiable_loss(name, *arguments.values()).to(dtype)
+    return VALUE[entry.name].op(0, *arguments.values()).to(dtype)
 
 
-def _arguments_of(entry: Entry, own: dict[str, Any], common: Common) -> dict[str, Any]:
-    """Return all of the loss's arguments, in its operator's order."""
-    for keyword in common:
-        if keyword not in Common.__annotations__:
-            raise TypeError(f"{entry.name}() got an unexpected keyword argument {keyword!r}")
-    given = {**entry.defaults, **own, **common}
-    if isinstance(given["denominator"], int | float):
-        given["denominator"] = torch.tensor(given["denominator"], dtype=torch.float64, device="cpu")
-    return {name: given[name] for name in entry.types}
-
-
-def _tensors_among(entry: Entry, arguments: dict[str, Any]) -> dict[str, Tensor]:
-    tensors = {}
-    for name, value in arguments.items():
-        type_ = entry.types[name]
-        if type_ == "Tensor" or (type_ == "Tensor?" and value is not None):
-            if not isinstance(value, Tensor):
-                raise TypeError(f"{name} is a {type(value).__name__}, expected a tensor")
-            tensors[name] = value
-    return tensors
+def _unsupported(obstacle: str, extra: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{obstacle}, which cylos's kernels do not support, and PyTorch has no {extra}"
+    )
 
 
 def _missing_from_pytorch(entry: Entry, arguments: dict[str, Any]) -> str | None:
@@ -74,22 +74,45 @@ def _missing_from_pytorch(entry: Entry, arguments: dict[str, Any]) -> str | None
         value, default = arguments[name], entry.defaults[name]
         if name != "check" and (value is not None if default is None else value != default):
             return name
+    if "ignore_index" in arguments and arguments["ignore_index"] is None:
+        return "ignore_index of None"
+    input = arguments["input"]
+    if entry.sample is Sample.FEATURES and isinstance(input, Tensor) and input.ndim > 2:
+        return f"{entry.name} of an input with more than two axes"
+    is_weighted_l1 = entry.name == "l1_loss" and arguments["weight"] is not None
+    if is_weighted_l1 and torch.overrides.has_torch_function((input, arguments["target"])):
+        return "l1_loss that keeps its weight under __torch_function__"
     return None
 
 
-def _obstacle(entry: Entry, tensors: dict[str, Tensor]) -> str | None:
+def _obstacle(entry: Entry, tensors: dict[str, Any]) -> str | None:
     """Describe what keeps the kernels from taking these tensors, if anything does."""
     for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            return f"{name} is a {type(tensor).__name__}"
         # One meta tensor would make the operator return the others' results unwritten.
         if tensor.device.type not in _DEVICES or (tensor.is_meta and not tensors["input"].is_meta):
             return f"{name} is on {tensor.device}"
         if tensor.layout != torch.strided or tensor.is_nested:
             return f"{name} is sparse or nested"
-        if tensor.is_complex() or (name in entry.differentiable and tensor.dtype not in _FLOATS):
+        if tensor.dtype not in (_FLOATS if name in entry.differentiable else _REALS):
             return f"{name} has dtype {tensor.dtype}"
         if tensor.requires_grad and torch.is_grad_enabled() and name not in entry.differentiable:
             return f"{name} requires grad"
     return None
+
+
+def _overriding_subclass(tensors: dict[str, Tensor]) -> str | None:
+    """Describe a tensor whose class may have its own rules for PyTorch's loss, if there is one."""
+    for name, tensor in tensors.items():
+        if type(tensor) not in _PLAIN_TYPES and _has_own_rules(tensor):
+            return f"{name} is a {type(tensor).__name__}"
+    return None
+
+
+def _has_own_rules(tensor: Tensor) -> bool:
+    subclasses = [kind for kind in type(tensor).__mro__ if kind not in _PLAIN_TYPES]
+    return is_wrapper(tensor) or any("__torch_function__" in vars(kind) for kind in subclasses)
 
 
 def _class_axis(input: Tensor) -> int:
@@ -97,18 +120,28 @@ def _class_axis(input: Tensor) -> int:
 
 
 def _has_usual_shapes(entry: Entry, tensors: dict[str, Tensor]) -> bool:
-    """Whether the shapes are the kernels'. PyTorch also broadcasts, and allows no classes."""
+    """Whether the shapes are the kernels'. PyTorch also broadcasts, and allows no classes.
+
+    A length that a trace cannot know counts as usual. The kernels check it when they run.
+    """
     shape, target, axis = tensors["input"].shape, tensors["target"], _class_axis(tensors["input"])
     if entry.sample is Sample.FEATURES:
-        return tensors["linear_weight"].ndim == 2 and len(tensors["linear_weight"]) > 0
+        weight = tensors["linear_weight"]
+        return weight.ndim == 2 and guard_or_true(weight.shape[0] > 0)
     if entry.sample is Sample.ELEMENT:
-        return target.shape == shape
+        return _has_shape(target, shape)
     if entry.sample is Sample.ROW:
-        return target.shape == shape and (not shape or shape[-1] > 0)
-    if not shape or shape[axis] == 0:
+        return _has_shape(target, shape) and (len(shape) == 0 or guard_or_true(shape[-1] > 0))
+    if len(shape) == 0 or not guard_or_true(shape[axis] > 0):
         return False
-    holds_probabilities = target.shape == shape and target.is_floating_point()
-    return holds_probabilities or target.shape == shape[:axis] + shape[axis + 1 :]
+    holds_probabilities = target.is_floating_point() and _has_shape(target, shape)
+    return holds_probabilities or _has_shape(target, shape[:axis] + shape[axis + 1 :])
+
+
+def _has_shape(tensor: Tensor, shape: Sequence[int]) -> bool:
+    return tensor.ndim == len(shape) and all(
+        guard_or_true(a == b) for a, b in zip(tensor.shape, shape, strict=True)
+    )
 
 
 def _result_dtype(entry: Entry, tensors: dict[str, Tensor]) -> torch.dtype:

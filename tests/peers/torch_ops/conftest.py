@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -14,6 +16,12 @@ def seeded():
 @pytest.fixture(params=list(LOSSES))
 def name(request):
     return request.param
+
+
+@pytest.fixture
+def compiled():
+    torch.compiler.reset()
+    return partial(torch.compile, fullgraph=True, backend="aot_eager")
 
 
 @pytest.fixture

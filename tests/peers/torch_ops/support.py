@@ -35,4 +35,4 @@ def assert_same(actual, expected):
 
 
 def ran_kernels(value):
-    return type(value.grad_fn).__name__ in ("_ValueBackward", "_ValueAndGradBackward")
+    return type(value.grad_fn).__name__ == "_ValueBackward"

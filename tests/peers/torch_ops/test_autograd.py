@@ -1,6 +1,7 @@
 """Gradients are right however the backward pass is run, or else there is an error."""
 
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import cylos
-from cylos.torch import cross_entropy, mse_loss
+from cylos.torch import cross_entropy, linear_cross_entropy, mse_loss
 from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ours, sample
 
 
@@ -49,9 +51,22 @@ def test_gradients_of_a_retained_graph_are_independent():
         loss.backward()
 
 
-def test_changing_an_argument_before_backward_is_noticed():
+@pytest.mark.parametrize("scale", [1, 3, 0, np.inf])
+def test_arguments_may_change_once_the_gradient_is_held(scale):
     input, target = sample("cross_entropy")
-    loss = cross_entropy(input, target)
+    expected, logits = scale * pytorchs_grad(input, target), input.clone()
+    loss = cross_entropy(logits, target)
+    logits.div_(2)
+    target.zero_()
+    assert_same(torch.autograd.grad(scale * loss, input, retain_graph=True)[0], expected)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(("reduction", "dtype"), [("none", torch.float64), ("sum", torch.float16)])
+def test_changing_an_argument_that_backward_reads_is_noticed(reduction, dtype):
+    input, target = sample("cross_entropy", dtype=dtype)
+    loss = cross_entropy(input, target, reduction=reduction).sum()
     target.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
@@ -68,7 +83,8 @@ def test_the_result_may_be_changed_in_place(reduction):
 def test_forward_and_backward_are_one_kernel_call_and_no_copy(passes, scale):
     input, target = sample("cross_entropy", (1100, 1000), torch.float32)
     loss = cross_entropy(input, target).double()
-    address = loss.grad_fn.next_functions[0][0].next_functions[0][0].saved_tensors[-1].data_ptr()
+    node = loss.grad_fn.next_functions[0][0].next_functions[0][0]
+    address = node.holder.grad_fn.saved_tensors[0].data_ptr()
     (scale * loss).backward()
     assert passes == ["both"]
     assert input.grad.data_ptr() == address
@@ -85,22 +101,55 @@ def test_no_gradient_is_computed_unasked(passes, mode):
     assert passes == ["value", "value"]
 
 
+def test_a_target_may_come_from_inference_mode():
+    input, target = sample("cross_entropy")
+    with torch.inference_mode():
+        inferred = target.clone()
+    cross_entropy(input, inferred, reduction="none").sum().backward()
+    assert_same(input.grad, pytorchs_grad(input, target, reduction="none"))
+
+
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_checkpointing_frees_the_gradient(use_reentrant, monkeypatch):
     input, target = sample("cross_entropy")
-    outs, as_out = [], cylos.torch._operators.as_out
+    outs, allocate = [], cylos.torch._operators.allocate
 
-    def recording(blank):
-        outs.append(weakref.ref(blank.untyped_storage()))
-        return as_out(blank)
+    def recording(*arguments):
+        out = allocate(*arguments)
+        outs.append(weakref.ref(out.untyped_storage()))
+        return out
 
-    monkeypatch.setattr(cylos.torch._operators, "as_out", recording)
+    monkeypatch.setattr(cylos.torch._operators, "allocate", recording)
     loss = checkpoint(cross_entropy, input, target, use_reentrant=use_reentrant)
     assert [out() for out in outs] == ([] if use_reentrant else [None])
     (3 * loss).backward()
     assert_same(input.grad, 3 * pytorchs_grad(input, target))
     loss = cross_entropy(input, target)
     assert outs[-1]() is not None
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_checkpointing_with_a_dispatch_mode_in_one_pass(watched):
+    input, target = sample("cross_entropy")
+    modes = {"forward": nullcontext(), "backward": nullcontext()}
+    modes[watched] = FlopCounterMode(display=False)
+    with modes["forward"]:
+        loss = checkpoint(cross_entropy, input, target, use_reentrant=False)
+    with modes["backward"]:
+        (3 * loss).backward()
+    assert_same(input.grad, 3 * pytorchs_grad(input, target))
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_large_gradient_is_allocated_once(is_fused):
+    """Its memory is NumPy's, so PyTorch has nothing of its size to allocate."""
+    input, target = sample("cross_entropy", (1100, 1000), torch.float32)
+    layer = [input.detach().clone().requires_grad_()] * is_fused
+    loss = linear_cross_entropy if is_fused else cross_entropy
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        loss(input, *layer, target).backward()
+    allocated = [event.self_cpu_memory_usage for event in profile.function_events]
+    assert 0 < max(allocated) < 1024
 
 
 def test_loss_scaling_comes_before_rounding_to_half():

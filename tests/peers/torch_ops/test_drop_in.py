@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import pickle
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -82,6 +83,42 @@ def test_modules_are_their_functions(name):
         expected = ours(name)(input, target, sample_weight=weights, **options)
         assert torch.equal(module(input, target, sample_weight=weights), expected)
         assert module.state_dict().keys() == options.keys() & {"weight", "pos_weight"}
+
+
+def test_a_subclass_may_have_attributes_named_as_other_options(name):
+    class Subclass(MODULES[name]):
+        pass
+
+    module, call = Subclass(), sample(name)
+    expected = module(*call)
+    for option in inspect.signature(ours(name)).parameters:
+        if not hasattr(module, option):
+            setattr(module, option, torch.tensor(0.0))
+    assert torch.equal(module(*call), expected)
+
+
+@pytest.mark.parametrize(
+    "seven",
+    [7, 7.0, np.int8(7), np.float32(7), np.array(7), Fraction(7), torch.tensor(7)],
+    ids=repr,
+)
+def test_a_denominator_is_any_real_scalar(seven):
+    call = sample("cross_entropy")
+    expected = functional.cross_entropy(*call, reduction="sum") / 7
+    assert_same(cross_entropy(*call, denominator=seven), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("multi_margin_loss", {"p": 2.0, "margin": 2}),
+        ("cross_entropy", {"ignore_index": np.int8(1), "label_smoothing": np.float32(0.5)}),
+        ("cross_entropy", {"ignore_index": torch.tensor(1), "label_smoothing": torch.tensor(0.5)}),
+    ],
+)
+def test_options_may_have_the_types_that_pytorch_takes(name, options):
+    call = sample(name)
+    assert_same(ours(name)(*call, **options), getattr(functional, name)(*call, **options))
 
 
 def test_a_stored_module_opens():
@@ -231,6 +268,8 @@ def test_unchecked_bad_labels_give_nan():
         ({"weight": torch.ones(3)}, ValueError, "expected one per class"),
         ({"reduction": "all"}, ValueError, "reduction is 'all'"),
         ({"denominator": -1}, ValueError, "denominator is -1"),
+        ({"denominator": "3"}, TypeError, "denominator is '3', expected a real number"),
+        ({"z_loss": None}, TypeError, "z_loss is None, expected a real number"),
         ({"axis": 2, "reduction": "none"}, ValueError, "axis is 2"),
         ({"label_smoothing": 2}, ValueError, "label_smoothing is 2"),
         ({"out": None}, TypeError, "unexpected keyword argument 'out'"),

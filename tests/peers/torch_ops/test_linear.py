@@ -1,5 +1,6 @@
 """linear_cross_entropy, which has three gradients."""
 
+import inspect
 from functools import partial
 
 import pytest
@@ -8,10 +9,14 @@ from torch.func import grad, vmap
 from torch.nn import functional
 
 import cylos.torch
-from cylos.torch import _operators, cross_entropy, linear_cross_entropy
+from cylos.torch import _backports, _operators, cross_entropy, linear_cross_entropy
 from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ran_kernels, value_and_grad
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # the compiler's imports
+
+needs_pytorchs = pytest.mark.skipif(
+    not hasattr(torch.nn, "LinearCrossEntropyOptions"), reason="this PyTorch has no such loss"
+)
 
 TARGET = torch.tensor([[0, 4, -100], [2, 2, 1]])
 
@@ -109,6 +114,40 @@ def test_opcheck(has_bias):
         assert set(outcomes.values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize("out_features", [(), (3,)], ids=str)
+def test_the_module_is_a_layer_and_then_cross_entropy(out_features):
+    options = {"weight": torch.rand(5).double(), "ignore_index": 2, "label_smoothing": 0.1}
+    module = cylos.torch.LinearCrossEntropyLoss(
+        4, 5, out_features=out_features, bias=True, dtype=torch.float64, **options
+    )
+    input, target = torch.randn(2, 4).double(), TARGET.relu() if out_features else TARGET[:, 0]
+    logits = module.linear(input).reshape(2, 5, *out_features)
+    assert_same(module(input, target), functional.cross_entropy(logits, target, **options))
+    assert list(module.state_dict()) == ["weight", "linear.weight", "linear.bias"]
+
+
+@needs_pytorchs
+@pytest.mark.parametrize("out_features", [(), (3,)], ids=str)
+def test_the_backports_are_pytorchs(out_features):
+    def described(module):
+        arguments = inspect.signature(type(module)).parameters.values()
+        state = {key: tensor.shape for key, tensor in module.state_dict().items()}
+        return [(a.name, a.kind, a.default) for a in arguments], state, vars(module).keys()
+
+    classes = _backports._LinearCrossEntropyLoss, torch.nn.LinearCrossEntropyLoss
+    backport, theirs = (c(4, 5, out_features=out_features, bias=True) for c in classes)
+    assert described(backport) == described(theirs)
+
+    input, weight, bias = (
+        torch.randn(s) for s in [(2, 4), (5, *out_features, 4), (5, *out_features)]
+    )
+    call = input, weight, TARGET if out_features else TARGET[:, 0]
+    options = {"linear_bias": bias, "weight": torch.rand(5), "reduction": "none"}
+    expected = functional.linear_cross_entropy(*call, **options)
+    assert_same(_backports._linear_cross_entropy(*call, **options), expected)
+
+
+@needs_pytorchs
 @pytest.mark.parametrize("out_features", [(), (3,)], ids=str)
 @pytest.mark.parametrize("bias", [False, True])
 def test_the_module_loads_pytorchs_and_compiles(out_features, bias):

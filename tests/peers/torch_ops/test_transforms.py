@@ -15,12 +15,6 @@ from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ours, sample,
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # the compiler's imports
 
 
-@pytest.fixture
-def compiled():
-    torch.compiler.reset()
-    return partial(torch.compile, fullgraph=True, backend="aot_eager")
-
-
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("in_dims", [(0, 0), (1, None), (None, 0)], ids=str)
 def test_vmap_of_grad_is_a_loop_in_one_call(name, reduction, in_dims, passes):
@@ -73,19 +67,19 @@ def test_a_target_that_vmap_hides_the_gradient_of_raises():
 )
 def test_opcheck(name, reduction, monkeypatch):
     """Each operator is checked with the arguments that a real call gives it."""
-    calls, call = {}, _operators.Operator.__call__
+    calls, run = {}, _operators.Operator._run
 
     def recording(operator, *arguments):
         calls[operator] = [a.detach() if torch.is_tensor(a) else a for a in arguments]
-        return call(operator, *arguments)
+        return run(operator, *arguments)
 
     input, target = sample(name, dtype=torch.float32)
     input = input.T.contiguous().T
     with monkeypatch.context() as patch:
-        patch.setattr(_operators.Operator, "__call__", recording)
+        patch.setattr(_operators.Operator, "_run", recording)
         loss = partial(ours(name), target=target, reduction=reduction)
         loss(input)
-        vmap(grad(lambda x: loss(x).sum()))(input.expand(2, -1, -1))
+        vmap(grad(lambda x: loss(x).sum()))(input.detach().expand(2, -1, -1))
     assert len(calls) == (2 if reduction == "none" else 3)
     for operator, arguments in calls.items():
         arguments[1].requires_grad_(operator is _operators.VALUE[name])
@@ -133,9 +127,3 @@ def test_inductor_under_autocast(compiled):
     with torch.autocast("cpu"):
         actual = value_and_grad(compiled(loss, backend="inductor"), input, target)
         torch.testing.assert_close(actual, value_and_grad(loss, input, target), rtol=0, atol=0)
-
-
-def test_an_exported_graph_can_be_trained():
-    call = sample("cross_entropy")
-    exported = torch.export.export(cylos.torch.CrossEntropyLoss(), call).module()
-    assert_same(value_and_grad(exported, *call), value_and_grad(functional.cross_entropy, *call))

@@ -1,0 +1,93 @@
+# mypy: allow-untyped-calls, no-warn-return-any
+"""Turning a call's arguments into those that its operator's schema takes."""
+
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+from torch import SymFloat, SymInt, Tensor
+from torch.overrides import is_tensor_like
+
+from cylos import _options
+from cylos._evaluate import REDUCTIONS
+from cylos.torch._catalogue import Entry
+
+
+class Common(TypedDict, total=False):
+    """The keywords that cylos adds to every loss."""
+
+    sample_weight: Tensor | None
+    denominator: Tensor | float | np.number[Any] | np.ndarray[Any, Any] | None
+    check: bool
+
+
+def arguments_of(entry: Entry, own: dict[str, Any], common: Common) -> dict[str, Any]:
+    """Return all of the loss's arguments, in its operator's order."""
+    for keyword in common:
+        if keyword not in Common.__annotations__:
+            raise TypeError(f"{entry.name}() got an unexpected keyword argument {keyword!r}")
+    given = {**entry.defaults, **own, **common}
+    if not isinstance(given["denominator"], Tensor | None):
+        given["denominator"] = _scalar_tensor("denominator", given["denominator"])
+    return {name: _converted(name, type_, given[name]) for name, type_ in entry.types.items()}
+
+
+def _scalar_tensor(name: str, value: Any) -> Tensor:
+    if not torch.compiler.is_dynamo_compiling():
+        value = _real(name, value)
+    elif isinstance(value, np.ndarray):  # as the compiler sees NumPy's scalars too
+        return torch.as_tensor(value)
+    # The compiler keeps an operand symbolic, but compiles torch.tensor(value) for each value.
+    return torch.ones((), dtype=torch.float64, device="cpu") * value
+
+
+def _converted(name: str, type_: str, value: Any) -> Any:
+    if type(value) in _READY[type_]:
+        return value
+    if type_.startswith("Tensor"):
+        if not is_tensor_like(value):
+            raise TypeError(f"{name} is a {type(value).__name__}, expected a tensor")
+        return value
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    return _CONVERSIONS[type_.removesuffix("?")](name, value)
+
+
+def _real(name: str, value: Any) -> Any:
+    if isinstance(value, SymFloat | SymInt):
+        return value
+    return float(value) if isinstance(value, Fraction) else _options.real_number(name, value)
+
+
+def _integer(name: str, value: Any) -> Any:
+    if isinstance(value, SymInt):
+        return value
+    integer = value if type(value) is int else _options.whole_number(name, value)
+    if not -(2**63) <= integer < 2**63:
+        raise ValueError(f"{name} is {_options.shown(integer)}, expected a value that int64 holds")
+    return integer
+
+
+def _flag(name: str, value: Any) -> bool:
+    return bool(value) if value is None or isinstance(value, int) else _options.flag(name, value)
+
+
+# For each of the schemas' types, the Python types that need no second look.
+_READY: dict[str, tuple[type, ...]] = {
+    "Tensor": (Tensor,),
+    "Tensor?": (Tensor, type(None)),
+    "float": (float,),
+    "float?": (float, type(None)),
+    "int": (),
+    "int?": (type(None),),
+    "bool": (bool,),
+    "str": (str,),
+}
+_CONVERSIONS: dict[str, Callable[[str, Any], Any]] = {
+    "float": _real,
+    "int": _integer,
+    "bool": _flag,
+    "str": lambda name, value: _options.choice(name, value, REDUCTIONS),
+}

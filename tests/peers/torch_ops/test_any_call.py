@@ -1,0 +1,141 @@
+"""Whatever it is given, a loss gives the core's result, or PyTorch's outcome, or a clear error."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cylos
+from benchmarks.catalogue import LOSSES
+from cylos.torch._catalogue import CATALOGUE
+from tests.peers.torch_ops.support import ours
+from tests.support import arrays, misuse
+from tests.support.calls import calls
+from tests.support.effort import fewer_examples
+from tests.support.operators import Call, flat, random_call
+
+every_loss = pytest.mark.parametrize("name", CATALOGUE)
+
+
+def as_tensor(array):
+    """With the array's strides, where PyTorch has them. Other dtypes are left as arrays."""
+    if type(array) is not np.ndarray:
+        return array
+    if array.dtype == arrays.BFLOAT16:
+        return as_tensor(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.name == "float8_e5m2":
+        return as_tensor(array.view(np.int8)).view(torch.float8_e5m2)
+    if array.dtype.kind not in "biufc" or array.dtype.char in "gG" or not array.dtype.isnative:
+        return array
+    if min(array.strides, default=0) < 0:
+        array = array.copy()
+    with warnings.catch_warnings(action="ignore"):  # of read-only arrays
+        return torch.from_numpy(array)
+
+
+def valid_call(name, rng, shape, dtype=arrays.FLOATS[0]):
+    """Return the arguments of a call that has a reduction, and so is not `denominator`'s."""
+    while (call := random_call(name, rng, shape, dtype)).function.__name__ == "denominator":
+        pass
+    return {key: value for key, value in call.arguments.items() if key != "grad_output"}
+
+
+def backward(function, arguments, grad_output=None):
+    """Return the value, and the gradient of each argument that can have one."""
+    tensors = {key: as_tensor(value) for key, value in arguments.items()}
+    leaves = [
+        tensor.requires_grad_()
+        for key in ("input", "linear_weight", "linear_bias")
+        if torch.is_tensor(tensor := tensors.get(key)) and tensor.is_floating_point()
+    ]
+    value = function(**tensors)
+    if not value.requires_grad:
+        return [value]
+    incoming = torch.ones_like(value) if grad_output is None else grad_output.to(value.dtype)
+    return [value, *torch.autograd.grad(value, leaves, incoming.expand(value.shape))]
+
+
+def check_is_the_cores(name, arguments, grad_output):
+    value, *grads = backward(ours(name), arguments, as_tensor(grad_output))
+    if value.dtype == torch.float64:  # the kernels then work in that precision
+        arguments = arguments | {"input": arguments["input"].astype(np.float64)}
+    incoming = as_tensor(grad_output).to(value.dtype)
+    expected = getattr(cylos, name).value_and_grad(**arguments, grad_output=incoming)
+    for actual, wanted in zip([value, *grads], flat(expected), strict=True):
+        wanted = as_tensor(wanted).to(actual.dtype)
+        torch.testing.assert_close(actual, wanted, equal_nan=True)
+
+
+def outcome(function, arguments):
+    with warnings.catch_warnings(action="ignore"):  # PyTorch's, of broadcasting and the like
+        try:
+            return backward(function, arguments)
+        except Exception as error:
+            return error
+
+
+def check_outcome(name, arguments):
+    """An error names its argument, unless the call went to PyTorch and the error is PyTorch's."""
+    entry, error = CATALOGUE[name], outcome(ours(name), arguments)
+    if not isinstance(error, Exception) or isinstance(error, MemoryError):
+        return
+    if misuse.is_clear(error, entry.types):
+        return
+    if type(error) is NotImplementedError and str(error).split()[0] in entry.types:
+        return
+    shared = {key: value for key, value in arguments.items() if key not in entry.extras}
+    if not (entry.counterpart and repr(outcome(entry.counterpart, shared)) == repr(error)):
+        raise error
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@fewer_examples(0.3)
+@given(data=st.data())
+def test_any_valid_call_gives_the_cores_results(name, data):
+    input, target, keywords = data.draw(calls(LOSSES[name], arrays.STRIDED_LAYOUTS, 2000))
+    arguments = {"input": input.astype(input.dtype if input.dtype.kind != "i" else np.float32)}
+    for key, value in ({"target": target} | keywords).items():
+        is_extended = isinstance(value, np.ndarray) and value.dtype.char == "g"
+        arguments[key] = value.astype(np.float64) if is_extended else value
+    check_is_the_cores(name, arguments, arguments.pop("grad_output", np.array(1.0)))
+
+
+@pytest.mark.parametrize("dtype", arrays.FLOATS, ids=str)
+def test_any_valid_linear_layer_gives_the_cores_results(rng, dtype):
+    for shape in [(4, 3), (4, 3, 2), (0, 3)] * 5:
+        arguments = valid_call("linear_cross_entropy", rng, shape, dtype)
+        if arguments.get("ignore_index", 0) is None:  # which is -100 here, as in PyTorch
+            del arguments["ignore_index"]
+        check_is_the_cores("linear_cross_entropy", arguments, np.array(2.0))
+
+
+@every_loss
+def test_every_odd_value_for_every_argument(name, rng):
+    arguments = valid_call(name, rng, (4, 3)) | {"reduction": "mean"}
+    for parameter in CATALOGUE[name].types:
+        for value in misuse.ODD_VALUES:
+            check_outcome(name, arguments | {parameter: value})
+
+
+@every_loss
+def test_every_odd_array_for_every_array(name, rng):
+    for dtype, check in (arrays.FLOATS[0], True), (arrays.BFLOAT16, False):
+        arguments = valid_call(name, rng, (4, 3, 2), dtype) | {"check": check}
+        for key, array in Call(None, arguments).arrays.items():
+            for make in misuse.odd_arrays(array):
+                check_outcome(name, arguments | {key: make()})
+
+
+@every_loss
+def test_empty_and_high_ranked_shapes(name, rng):
+    for _ in range(3):
+        call = Call(None, valid_call(name, rng, (4, 3, 2)))
+        for length in 4, 3, 2:
+            empty = call.with_arrays(lambda array, n=length: misuse.stretched(array, n, 0))
+            check_outcome(name, empty.arguments)
+        for rank in 33, 64:
+            high = call.with_arrays(lambda array, r=rank: misuse.with_rank(array, r))
+            check_outcome(name, high.arguments)
