@@ -1,18 +1,27 @@
 """Turning arguments into arrays that the kernels can read, without copying where possible."""
 
 import sys
+from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from cylos._tables import from_table
+from cylos._tensors import plain_tensor
 
 # Arguments come from many libraries, and results follow them.
 Array: TypeAlias = Any
 
 _DLPACK_HOST_DEVICES = (1, 3)  # ordinary and pinned memory
 _DLPACK_CUDA_DEVICES = (2, 13)  # ordinary and managed memory
+
+_SEQUENCES = (list, tuple, deque)
+_SCALARS = (float, int, np.generic, complex, str, bytes)
+_MOST_AXES = 64  # NumPy's limit
 
 
 class DaskArrayError(TypeError):
@@ -25,22 +34,23 @@ def as_array(name: str, value: Any) -> Array:
         return value
     if isinstance(value, float | int):
         return np.asarray(value)
+    if isinstance(value, _SEQUENCES):
+        return _from_sequence(name, value)
     if is_on_gpu(value):
         return value
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         return _from_torch(name, value, torch)
     _refuse_unsupported(name, value)
+    if (array := from_table(name, value)) is not None:
+        return array
     if hasattr(type(value), "__dlpack_device__") and not isinstance(value, np.ndarray):
         device_type, _ = value.__dlpack_device__()
         if device_type in _DLPACK_CUDA_DEVICES:
             return _from_cuda(value)
         if device_type not in _DLPACK_HOST_DEVICES:
             raise TypeError(f"{name} is on another device, expected the host or a CUDA GPU")
-    try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} cannot be read as an array: {error}") from error
+    return _from_array_like(name, value)
 
 
 def is_on_gpu(value: object) -> bool:
@@ -94,6 +104,12 @@ def _refuse_unsupported(name: str, value: Any) -> None:
             f"{name} has masked entries, expected a plain array: "
             "pass its .data, with sample_weight=~mask"
         )
+    sparse = sys.modules.get("scipy.sparse")
+    if sparse is not None and sparse.issparse(value):
+        raise TypeError(
+            f"{name} is a sparse {type(value).__name__}, expected a dense array: "
+            "pass its .toarray(), or class ids in place of one-hot rows"
+        )
     if hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:
         if is_dask_array(value):
             raise DaskArrayError(
@@ -103,6 +119,34 @@ def _refuse_unsupported(name: str, value: Any) -> None:
         raise TypeError(
             f"{name} is a Dask collection of type {type(value).__name__}, expected an array"
         )
+
+
+def _from_array_like(name: str, value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name} cannot be read as an array: {error}") from error
+
+
+def _from_sequence(name: str, items: Sequence[Any]) -> Array:
+    """NumPy would drop the items' masks and nulls, so each is read as an argument of its own."""
+    if _holds_containers(items):
+        items = [
+            item if is_dask_array(item) else as_array(f"{name}[{i}]", item)
+            for i, item in enumerate(items)
+        ]
+    return _from_array_like(name, items)
+
+
+def _holds_containers(items: Sequence[Any]) -> bool:
+    # Level by level, since a Python call for each row would outlast the conversion.
+    for _ in range(_MOST_AXES):
+        kinds = {k for k in set(map(type, items)) if not issubclass(k, _SCALARS)} - {np.ndarray}
+        if not kinds or not kinds.issubset(_SEQUENCES):
+            return bool(kinds)
+        items = list(chain.from_iterable([item for item in items if type(item) in kinds]))
+    return False
 
 
 def _from_cuda(value: Any) -> Array:
@@ -120,19 +164,17 @@ def _bfloat16() -> Any:
 
 
 def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
-    if tensor.requires_grad:
-        raise TypeError(
-            f"{name} requires grad, which cylos would not propagate: "
-            f"pass {name}.detach(), or use cylos.torch"
-        )
-    if not (tensor.is_cpu or tensor.is_cuda):
-        raise TypeError(f"{name} is on another device, expected the host or a CUDA GPU")
-    tensor = tensor.resolve_conj().resolve_neg()
+    tensor = plain_tensor(name, tensor, torch)
     if tensor.is_cuda:
         return _from_cuda(tensor)
     if tensor.dtype == torch.bfloat16:  # which NumPy cannot take directly
         return _shared_with(tensor.view(torch.int16)).view(_bfloat16())
-    return _shared_with(tensor)
+    try:
+        return _shared_with(tensor)
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(
+            f"{name} has dtype {tensor.dtype}, expected one that NumPy has: pass its .float()"
+        ) from error
 
 
 def _shared_with(tensor: Any) -> Array:

@@ -7,12 +7,20 @@ from typing import NamedTuple, Self, TypeVar
 from cylos._dtypes import Dtype, is_real
 
 Shape = tuple[int, ...]
+# For each axis of an argument, the call's axis that it runs along, or None where it stretches.
+Placement = tuple[int | None, ...]
 
 T = TypeVar("T")
 
 _MOST_AXES = 64  # NumPy's limit
 # Below this, a result's bytes fit 63 bits, and so do a fault's position and slot together.
 _TOO_MANY_ELEMENTS = 2**59
+
+ENCODE_LABELS = "encode string labels as class ids, as np.unique(return_inverse=True) does"
+_REMEDIES = {  # by the dtype's kind
+    **dict.fromkeys("UST", f": {ENCODE_LABELS}"),
+    "O": f": replace missing values, {ENCODE_LABELS}, and convert with .astype(float)",
+}
 
 
 def without(items: tuple[T, ...], axis: int | None) -> tuple[T, ...]:
@@ -93,7 +101,8 @@ def require_countable(what: str, shape: Shape) -> None:
 def require_real(views: Mapping[str, View]) -> None:
     for name, view in views.items():
         if not is_real(view.dtype):
-            raise TypeError(f"{name} has dtype {view.dtype}, expected real numbers")
+            remedy = _REMEDIES.get(view.dtype.kind, "")
+            raise TypeError(f"{name} has dtype {view.dtype}, expected real numbers{remedy}")
 
 
 def require_same_shape(target: View, input: View) -> None:
