@@ -9,6 +9,7 @@ import numpy as np
 
 from cylos import _dtypes
 from cylos._arrays import Array, as_array
+from cylos._dimensions import require_aligned, with_dimensions
 from cylos._dtypes import Dtype
 from cylos._execute import Prepared, execute
 from cylos._options import is_scalar, shown
@@ -62,6 +63,8 @@ def _combine(kernel: str, tensors: tuple[Any, ...], value: Any, out: Array | Non
 
 def _convert(kernel: str, arguments: dict[str, Any]) -> Dtype:
     """Make arrays of the arguments. A Python scalar takes the dtype that the others lead to."""
+    if named := with_dimensions(arguments):
+        require_aligned(named, {name: (*range(-a.ndim, 0),) for name, a in named.items()})
     scalars = {name: value for name, value in arguments.items() if type(value) in _PYTHON_SCALARS}
     arguments |= {name: as_array(name, v) for name, v in arguments.items() if name not in scalars}
     kinds: list[Any] = [getattr(value, "dtype", type(value)) for value in arguments.values()]

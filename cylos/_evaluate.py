@@ -1,5 +1,6 @@
 """From a call to a loss to the arrays and settings that `execute` takes, and back."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,13 +9,17 @@ import numpy as np
 from cylos import _dtypes, _options
 from cylos._arrays import Array, DaskArrayError, as_array
 from cylos._batching import Batching
+from cylos._dimensions import REMEDY, require_aligned, with_dimensions
 from cylos._execute import execute
 from cylos._families import Family
+from cylos._placement import labelled_views, placements_of
 from cylos._plan import WANTS_GRAD, WANTS_HESSIAN, WANTS_VALUE
-from cylos._reductions import prepare_denominator, prepare_loss
+from cylos._reductions import line_up, prepare_denominator, prepare_loss
+from cylos._views import Placement
 
 REDUCTIONS = ("mean", "sum", "none")
 COMMON_ARRAYS = ("sample_weight", "denominator", "grad_output")
+_UNBATCHED = Batching()
 
 
 class Request(NamedTuple):
@@ -32,7 +37,7 @@ class Request(NamedTuple):
 def evaluate(request: Request, batching: Batching, wants: int) -> Any:
     """Return the wanted result, or the pair of them."""
     try:
-        arrays, reduction, check = arguments_of(request)
+        arrays, reduction, check = arguments_of(request, batching)
     except DaskArrayError:
         arrays = None  # go on outside the handler, lest later errors be chained to this one
     if arrays is None:
@@ -55,7 +60,7 @@ def evaluate(request: Request, batching: Batching, wants: int) -> Any:
 def find_denominator(request: Request, batching: Batching) -> Array:
     """Return what a mean would divide by."""
     try:
-        arrays, _, check = arguments_of(request)
+        arrays, _, check = arguments_of(request, batching)
     except DaskArrayError:
         arrays = None
     if arrays is None:
@@ -78,7 +83,9 @@ def _outs(out: Any, wants: int) -> dict[str, Array]:
 
 
 def arguments_of(
-    request: Request, convert: Callable[[str, Any], Array] = as_array
+    request: Request,
+    batching: Batching = _UNBATCHED,
+    convert: Callable[[str, Any], Array] = as_array,
 ) -> tuple[dict[str, Array], str, bool]:
     """Return the arrays by name, the reduction, and whether to check."""
     _, input, target, common, own, _, _ = request
@@ -86,15 +93,52 @@ def arguments_of(
     for name, value in own.items():
         if value is not None:
             arrays[name] = convert(name, value)
-    if not common:
-        return arrays, "mean", True
-    for name in COMMON_ARRAYS:
-        if common.get(name) is not None:
-            arrays[name] = convert(name, common[name])
-    if "denominator" in arrays and isinstance(arrays["denominator"], np.ndarray):
-        checked_denominator(arrays["denominator"])
-    reduction = _options.choice("reduction", common.get("reduction", "mean"), REDUCTIONS)
-    return arrays, reduction, _options.flag("check", common.get("check", True))
+    reduction, check = "mean", True
+    if common:
+        for name in COMMON_ARRAYS:
+            if common.get(name) is not None:
+                arrays[name] = convert(name, common[name])
+        if "denominator" in arrays and isinstance(arrays["denominator"], np.ndarray):
+            checked_denominator(arrays["denominator"])
+        reduction = _options.choice("reduction", common.get("reduction", "mean"), REDUCTIONS)
+        check = _options.flag("check", common.get("check", True))
+    # Only arguments that needed converting can have names, and it takes two to disagree.
+    may_disagree = arrays["input"] is not input or arrays["target"] is not target or len(arrays) > 3
+    if may_disagree and "xarray" in sys.modules and (named := with_dimensions(_given(request))):
+        require_aligned(named, _placements(request, batching, arrays, reduction, named))
+    return arrays, reduction, check
+
+
+def check_layer_dimensions(entropy: Request, input: object, weight: object, bias: object) -> None:
+    """Compare the names of dimensions across a linear layer and the loss of its logits."""
+    layer = {"input": input, "linear_weight": weight, "linear_bias": bias}
+    if named := with_dimensions(_given(entropy) | layer):
+        arrays, reduction, _ = arguments_of(entropy)
+        *samples, classes, features = range(arrays["input"].ndim + 1)
+        placements = _placements(entropy, _UNBATCHED, arrays, reduction, named)
+        placements["input"] = (*samples, features)
+        placements |= {"linear_weight": (classes, features), "linear_bias": (classes,)}
+        require_aligned(named, placements)
+
+
+def _given(request: Request) -> dict[str, Any]:
+    _, input, target, common, own, _, _ = request
+    return {"input": input, "target": target, **own, **{n: common.get(n) for n in COMMON_ARRAYS}}
+
+
+def _placements(
+    request: Request,
+    batching: Batching,
+    arrays: Mapping[str, Array],
+    reduction: str,
+    named: Mapping[str, Any],
+) -> dict[str, Placement]:
+    try:
+        problem = line_up(labelled_views(arrays), request.family, request.settings, batching)
+        return placements_of(arrays, problem, reduction)
+    except ValueError as error:  # the order of the dimensions may be the cause
+        found = ", ".join(f"{array.dims} for {name}" for name, array in named.items())
+        raise ValueError(f"{error}. Dimensions are {found}, read by position: {REMEDY}") from None
 
 
 def checked_denominator(given: Array) -> Array:

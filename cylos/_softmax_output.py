@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 from cylos import _dtypes, _options
 from cylos._arrays import Array, address_of, as_array
+from cylos._dimensions import require_aligned, with_dimensions
 from cylos._execute import Prepared, Preparer, execute
 from cylos._families import label_as_read
 from cylos._out import check_out
 from cylos._plan import WANTS_VALUE, Plan, Slot, plan_walks
 from cylos._results import Result, new_result, outs_for
 from cylos._softmax import plan_like_first, prepare_rows
-from cylos._views import Shape, View, require_same_shape, without
+from cylos._views import Placement, Shape, View, require_same_shape, without
 
 _NORMALIZATIONS = ("null", "batch", "valid")
 
@@ -97,6 +98,11 @@ def softmax_output_backward(
     check = _options.flag("check", check)
 
     ids, positions = arrays["label"], without(shape, axis)
+    if named := with_dimensions({"output": output, "label": label, "grad_output": grad_output}):
+        placements: dict[str, Placement] = {n: (*range(a.ndim),) for n, a in named.items()}
+        if ids.shape != arrays["output"].shape:
+            placements["label"] = _placement_of_ids(ids.shape, shape, axis)
+        require_aligned(named, placements)
     if ids.shape == arrays["output"].shape:
         return _execute_as(ids.shape, _prepare_difference, (), arrays, out)
     if ids.size != prod(positions):
@@ -123,6 +129,13 @@ def _as_seen(
     if multi_output or preserve_shape:
         return shape, 1 if multi_output else len(shape) - 1
     return (shape[0], prod(shape[1:])), 1
+
+
+def _placement_of_ids(ids: Shape, shape: Shape, class_axis: int) -> Placement:
+    """Ids are read in C order, so an axis of theirs runs along the one with an equal step."""
+    positions, axes = without(shape, class_axis), without((*range(len(shape)),), class_axis)
+    by_step = {prod(positions[i + 1 :]): a for i, a in enumerate(axes) if positions[i] != 1}
+    return tuple(by_step.get(prod(ids[i + 1 :])) for i in range(len(ids)))
 
 
 def _execute_as(

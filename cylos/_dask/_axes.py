@@ -1,4 +1,4 @@
-"""Which of a call's axes each argument runs along, as the in-memory planner lines them up."""
+"""A call's axes, and what cutting it into blocks must know of them."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,11 +6,11 @@ from typing import NamedTuple
 from cylos._arrays import Array
 from cylos._batching import Batching
 from cylos._evaluate import Request
+from cylos._placement import labelled_views, placements_of
 from cylos._reductions import common_operands, line_up, share_operands
-from cylos._views import Shape, View
+from cylos._views import Placement, Shape, require_countable
 
-# For each axis of an argument, the call's axis that it runs along, or None where it stretches.
-Placement = tuple[int | None, ...]
+_MOST_AXES = 32  # Dask iterates over chunks with functions of NumPy's that stop here
 
 
 class Axes(NamedTuple):
@@ -29,14 +29,6 @@ class Axes(NamedTuple):
         return tuple(range(len(self.batch), len(self.shape)))
 
 
-def labelled_views(arrays: Mapping[str, Array]) -> dict[str, View]:
-    """Give axis i a stride of i + 1, so that wherever the planner moves it, it can be found."""
-    return {
-        name: View(name, a.dtype.newbyteorder("="), a.shape, tuple(range(1, a.ndim + 1)))
-        for name, a in arrays.items()
-    }
-
-
 def find_axes(
     arrays: Mapping[str, Array], request: Request, batching: Batching, reduction: str
 ) -> Axes:
@@ -44,15 +36,14 @@ def find_axes(
     problem = line_up(labelled_views(arrays), request.family, request.settings, batching)
     own, first = problem.own, len(problem.batch)
     operands = own.operands | common_operands(problem, reduction)
-    placements = {}
-    for view in operands.values():
-        axis_of = {label: axis for axis, label in enumerate(view.all_strides)}
-        placements[view.name] = tuple(axis_of.get(i + 1) for i in range(arrays[view.name].ndim))
     shape = problem.batch + problem.input_shape
+    require_countable("input, as broadcast,", shape)
+    if len(shape) > _MOST_AXES:
+        raise ValueError(f"input has {len(shape)} axes, expected at most {_MOST_AXES} with Dask")
     return Axes(
         shape,
         problem.batch,
-        placements,
+        placements_of(arrays, problem, reduction),
         () if own.row_axis is None else (first + own.row_axis,),
         () if own.counted_axes is None else tuple(range(first + own.counted_axes, len(shape))),
         tuple(view.name for view in share_operands(own, operands).values()),

@@ -5,8 +5,8 @@ from importlib import import_module
 from math import prod
 
 from cylos._arrays import Array, is_dask_array
-from cylos._dask._axes import Axes, Placement
-from cylos._views import Shape
+from cylos._dask._axes import Axes
+from cylos._views import Placement, Shape
 
 dask = import_module("dask")
 da = import_module("dask.array")

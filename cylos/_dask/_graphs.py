@@ -9,12 +9,13 @@ import numpy as np
 
 from cylos._arrays import Array, as_array, is_dask_array, is_on_gpu
 from cylos._batching import Batching
-from cylos._dask._axes import Axes, find_axes, labelled_views
+from cylos._dask._axes import Axes, find_axes
 from cylos._dask._barrier import after
 from cylos._dask._chunks import choose_grid, cut
-from cylos._dask._tasks import BlockTask, add_up, pick
+from cylos._dask._tasks import BlockTask, add_up, divide, pick
 from cylos._dtypes import FLOAT64, Dtype
 from cylos._evaluate import Request, arguments_of, checked_denominator
+from cylos._placement import labelled_views
 from cylos._plan import WANTS_GRAD, WANTS_HESSIAN, WANTS_VALUE
 from cylos._reductions import prepare_denominator, prepare_loss
 from cylos._views import Shape
@@ -32,12 +33,41 @@ def lazy_results(request: Request, batching: Batching, wants: int) -> Any:
             "out is given with Dask arrays, whose results are lazy: "
             "leave it out, and write the result with dask.array.store"
         )
-    arrays, reduction, check = arguments_of(request, _lazy_or_in_memory)
+    arrays, reduction, check = arguments_of(request, batching, _lazy_or_in_memory)
     axes = find_axes(arrays, request, batching, reduction)
-    if reduction == "mean":
-        arrays, batching = _with_global_denominator(arrays, axes, request, batching, check)
-        axes = find_axes(arrays, request, batching, reduction)
+    if reduction != "mean":
+        return _from_blocks(arrays, request, batching, wants, reduction, check)
+    # Cut once for both passes. If only the second splits the labels, Dask reads input far ahead.
+    grid = choose_grid(arrays, axes, axes.rows)
+    arrays |= {n: cut(a, axes.placements[n], grid) for n, a in arrays.items() if is_dask_array(a)}
+    if "denominator" in arrays:
+        denominator = arrays.pop("denominator")
+        if is_dask_array(denominator):
+            denominator = denominator.map_blocks(checked_denominator, meta=denominator)
+    else:
+        denominator = _denominator_of_mean(arrays, axes, request, batching)
+        if wants == WANTS_VALUE and is_dask_array(denominator):  # no block has to wait for it
+            total = _from_blocks(arrays, request, batching, wants, "sum", check)
+            return total.map_blocks(divide, denominator.rechunk(total.chunks), meta=total)
+        levels = (dict(level) | {"denominator": 0} for level in batching.levels)
+        batching = Batching(tuple(tuple(level.items()) for level in levels))
+    if is_dask_array(denominator):
+        arrays = {name: after(denominator, array) for name, array in arrays.items()}
+    # With the denominator of the whole, the blocks' values add up to the mean.
+    return _from_blocks(
+        arrays | {"denominator": denominator}, request, batching, wants, "mean", check
+    )
 
+
+def _from_blocks(
+    arrays: Mapping[str, Array],
+    request: Request,
+    batching: Batching,
+    wants: int,
+    reduction: str,
+    check: bool,
+) -> Any:
+    axes = find_axes(arrays, request, batching, reduction)
     settings = request.family, request.settings, batching, wants, reduction
     planned = prepare_loss(labelled_views(arrays), {}, *settings).results
     dtypes = {result.view.name: result.view.dtype for result in planned}
@@ -58,7 +88,7 @@ def lazy_results(request: Request, batching: Batching, wants: int) -> Any:
 
 
 def lazy_denominator(request: Request, batching: Batching) -> Array:
-    arrays, _, check = arguments_of(request, _lazy_or_in_memory)
+    arrays, _, check = arguments_of(request, batching, _lazy_or_in_memory)
     axes = find_axes(arrays, request, batching, "mean")
     return _summed_shares(_shares_task(arrays, axes, request, batching, check), arrays, axes)
 
@@ -77,32 +107,16 @@ def _lazy_or_in_memory(name: str, value: Any) -> Array:
     return array if array.size else np.empty(array.shape, array.dtype)
 
 
-def _with_global_denominator(
-    arrays: dict[str, Array], axes: Axes, request: Request, batching: Batching, check: bool
-) -> tuple[dict[str, Array], Batching]:
-    """Restate a mean as one with `denominator`, so that its blocks' values add up."""
-    denominator = arrays.get("denominator")
-    if denominator is None:
-        denominator = _denominator_of_mean(arrays, axes, request, batching, check)
-        levels = (dict(level) | {"denominator": 0} for level in batching.levels)
-        batching = Batching(tuple(tuple(level.items()) for level in levels))
-    elif is_dask_array(denominator):
-        denominator = denominator.map_blocks(checked_denominator, meta=denominator)
-    if is_dask_array(denominator):
-        arrays = {n: after(denominator, a) for n, a in arrays.items() if n != "denominator"}
-    return arrays | {"denominator": denominator}, batching
-
-
 def _denominator_of_mean(
-    arrays: Mapping[str, Array], axes: Axes, request: Request, batching: Batching, check: bool
+    arrays: Mapping[str, Array], axes: Axes, request: Request, batching: Batching
 ) -> Array:
     """Find it now if that reads no Dask array, so that no block has to wait for it."""
     if not axes.shares_from:
         return np.full(axes.batch, axes.mean_count, FLOAT64)
     shares = [arrays[name] for name in axes.shares_from]
-    if any(map(is_dask_array, shares)):
-        return _summed_shares(_shares_task(arrays, axes, request, batching, check), arrays, axes)
     task = _shares_task(arrays, axes, request, batching, check=False)  # the blocks will check
+    if any(map(is_dask_array, shares)):
+        return _summed_shares(task, arrays, axes)
     return task(tuple(slice(0, length) for length in axes.shape), *shares)["denominator"]
 
 

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from cylos._arrays import Array, as_array, stand_in
-from cylos._dask._axes import Placement
 from cylos._dtypes import Dtype
 from cylos._execute import Preparer, execute
 from cylos._threads import serially
-from cylos._views import Shape
+from cylos._views import Placement, Shape
 
 Region = tuple[slice, ...]  # of the call's axes
 
@@ -51,6 +50,14 @@ class BlockTask:
 def pick(results: Mapping[str, Array], name: str, summed: Shape) -> Array:
     """Return one result, with length 1 along the axes that the kernel has summed."""
     return np.expand_dims(results[name], summed)
+
+
+def divide(total: Array, denominator: Array) -> Array:
+    """As in the kernels, a zero denominator gives NaN whatever the total is."""
+    with np.errstate(all="ignore"):
+        return np.where(denominator == 0, np.nan, np.divide(total, denominator, dtype=np.float64))[
+            ()
+        ]
 
 
 def add_up(parts: Array, axis: Shape, keepdims: bool) -> Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -109,8 +110,7 @@ def test_input_is_read_once_and_only_after_the_denominator(scheduler, log, sourc
     value, grad = cylos.cross_entropy.value_and_grad(logits, labels)
     assert log.reads() == []
     check(value, grad)
-    assert log.reads()[:8] == ["labels"] * 8
-    assert sorted(log.reads()[8:]) == ["input"] * 6 + ["labels"] * 8
+    assert log.reads() == ["labels"] * 8 + ["input"] * 6
 
 
 @pytest.mark.parametrize("source", ["blockwise", "delayed", "rechunked"])
@@ -127,6 +127,99 @@ def test_no_scheduler_can_read_input_before_the_denominator(log, source):
         with contextlib.suppress(OSError):
             dask.get(graph, key)
     assert log.reads() == []
+
+
+def unseeded(*shape):
+    """An array of fractions that differ each time that they are drawn."""
+    zeros = da.zeros(shape, chunks=(4, *shape[1:]))
+    return zeros.map_blocks(lambda chunk: np.random.default_rng().random(chunk.shape))
+
+
+def with_random_labels():
+    return {"input": da.from_array(LOGITS, 4), "target": da.floor(5 * unseeded(24))}
+
+
+def with_seeded_choices():
+    choice = da.random.default_rng(0).choice  # whose tasks advance their own generators
+    return {"input": choice(9, (24, 5), chunks=4) / 2, "target": choice(5, 24, chunks=5)}
+
+
+def with_random_weights():
+    return {"input": unseeded(24, 5), "target": LABELS, "sample_weight": unseeded(24)}
+
+
+def with_one_random_source():
+    table = unseeded(24, 6)
+    return {"input": table[:, :5] + unseeded(24, 5), "target": da.floor(5 * table[:, 5])}
+
+
+@pytest.mark.parametrize(
+    "make", [with_random_labels, with_seeded_choices, with_random_weights, with_one_random_source]
+)
+def test_random_arguments_are_drawn_once(scheduler, make):
+    lazy = make() | {"weight": 10.0 ** np.arange(5)}
+    value, fused = cylos.cross_entropy(**lazy), cylos.cross_entropy.value_and_grad(**lazy)
+    for step in 1, -1:  # the order decides whether the tasks that wait are the ones kept
+        drawn, value_found, pair = dask.compute(*(lazy, value, fused)[::step])[::step]
+        want = expected("cross_entropy", **drawn)
+        want.value.check(value_found)
+        check(*pair, want)
+
+
+def test_means_that_weigh_each_other_do_not_wait_in_a_circle(scheduler):
+    a, b = unseeded(24), unseeded(24)
+    grads = [cylos.mse_loss.grad(x, np.zeros(24), weight=w) for x, w in ((a, b), (b, a))]
+    a, b, of_a, of_b = dask.compute(a, b, *grads)
+    expected("mse_loss", a, np.zeros(24), weight=b).grad.check(of_a)
+    expected("mse_loss", b, np.zeros(24), weight=a).grad.check(of_b)
+
+
+def many_labels(x):
+    return da.zeros(len(x), chunks=60)
+
+
+@pytest.mark.parametrize(
+    "result_of",
+    [
+        lambda x: cylos.mse_loss(x, 2 * x, sample_weight=x > 0),
+        lambda x: cylos.cross_entropy(x[:, 1:], x[:, 0]),
+        lambda x: cylos.cross_entropy.grad(x, many_labels(x)).sum(),
+        lambda x: (x - cylos.cross_entropy.grad(x, many_labels(x))).sum(),
+    ],
+    ids=["mask", "shared source", "gradient", "step"],
+)
+def test_chunks_do_not_pile_up(result_of):
+    made, alive = [], []
+
+    def read():
+        chunk = np.ones((2, 3))
+        made.append(weakref.ref(chunk))
+        alive.append(sum(reference() is not None for reference in made))
+        return chunk
+
+    x = da.map_blocks(read, chunks=((2,) * 100, (3,)), meta=LOGITS, name="counted")
+    result_of(x).compute(scheduler="sync")
+    assert len(alive) == 100
+    assert max(alive) <= 3
+
+
+def test_a_failed_result_does_not_spoil_the_next_call(client, log):
+    logits, bad = log.array("input", LOGITS, 4), da.from_array(LABELS + 1, 4)
+    with dask.config.set(scheduler=client):
+        failed = client.compute(cylos.cross_entropy.grad(logits, bad))
+        assert isinstance(failed.exception(), ValueError)
+        check(*cylos.cross_entropy.value_and_grad(logits, da.from_array(LABELS, 4)))
+
+
+def test_no_private_module_of_dask_is_needed():
+    script = """
+import sys, dask.array as da, cylos
+sys.modules["dask._task_spec"], kept = None, sys.modules["dask._task_spec"]
+import cylos._dask._graphs
+sys.modules["dask._task_spec"] = kept  # for Dask itself
+print(cylos.mse_loss.grad(da.ones(2), [0, 0], weight=da.ones(2)).compute())
+"""
+    assert output_of(script) == "[1. 1.]\n"
 
 
 def test_separate_calls_computed_together_share_their_reads(scheduler, log):

@@ -47,10 +47,13 @@ def some_chunked(draw, arguments):
         cuts = sorted(draw(st.lists(st.integers(0, length), max_size=2)))
         return tuple(np.diff([0, *cuts, length]).tolist())
 
+    def chunks(shape):  # the number of blocks is exponential in the axes that are cut
+        return (*zip(shape[:-6]), *map(lengths, shape[-6:]))
+
     names = [name for name, value in arguments.items() if isinstance(value, np.ndarray)]
     in_memory = draw(st.sets(st.sampled_from(names), max_size=len(names) - 1))
     return {
-        name: da.from_array(arguments[name], tuple(map(lengths, arguments[name].shape)))
+        name: da.from_array(arguments[name], chunks(arguments[name].shape))
         for name in names
         if name not in in_memory
     }
