@@ -9,7 +9,13 @@ from cylos import _dtypes
 from cylos._arrays import Array, as_array, device_of, is_on_gpu, module_of, stand_in
 from cylos._batching import Batching
 from cylos._chunked_logits import Layer, in_chunks
-from cylos._evaluate import Request, arguments_of, evaluate, find_denominator
+from cylos._evaluate import (
+    Request,
+    arguments_of,
+    check_layer_dimensions,
+    evaluate,
+    find_denominator,
+)
 from cylos._loss import Loss, P, Weighing, new_loss
 from cylos._multiclass import cross_entropy
 from cylos._plan import WANTS_GRAD, WANTS_VALUE
@@ -105,6 +111,7 @@ def linear_cross_entropy(
         softcap=softcap,
         **common,
     )
+    check_layer_dimensions(entropy, input, linear_weight, linear_bias)
     return _Call(layer, entropy)
 
 

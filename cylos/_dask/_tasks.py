@@ -55,9 +55,8 @@ def pick(results: Mapping[str, Array], name: str, summed: Shape) -> Array:
 def divide(total: Array, denominator: Array) -> Array:
     """As in the kernels, a zero denominator gives NaN whatever the total is."""
     with np.errstate(all="ignore"):
-        return np.where(denominator == 0, np.nan, np.divide(total, denominator, dtype=np.float64))[
-            ()
-        ]
+        quotient = np.divide(total, denominator, dtype=np.float64)
+    return np.where(denominator == 0, np.nan, quotient)[()]
 
 
 def add_up(parts: Array, axis: Shape, keepdims: bool) -> Array:
