@@ -56,10 +56,12 @@ class Softmax(Recipe):
             raise ValueError(f"scores have shape {scores.shape}, expected (K,) or (N, K) for K > 0")
         return softmax(np.ascontiguousarray(scores))
 
-    def starting_score(self, target: Array, weight: Array) -> Array:
+    def starting_score(self, labels: Array, weight: Array) -> Array:
+        target = self.target(labels)
         if target.ndim > 1:
             return super().starting_score(target, weight)
-        counts = (weight > 0) & ~np.isin(target, np.array(self.ignore_index))
+        is_labelled = ~np.isin(target, np.array(self.ignore_index))
+        counts = (weight > 0) & is_labelled
         if not counts.any():
             raise ValueError("every row is ignored or has no weight, expected a target that counts")
         classes = np.size(self.options.get("weight", 1))  # a single number does not tell
@@ -67,6 +69,11 @@ class Softmax(Recipe):
         is_id = (target >= 0) & (target < limit) & (target % 1 == 0)
         require("target", target, is_id | ~counts, f"a class id in [0, {limit}), or ignore_index")
         ids = target[counts].astype(np.intp)
+        if classes == 1:
+            # The booster also sees the last classes that have no weight. A gap marks a sentinel.
+            classes, weightless = ids.max() + 1, set(target[is_labelled & ~counts].tolist())
+            while classes in weightless:
+                classes += 1
         totals = np.bincount(ids, statistics.normalized(weight[counts]), minlength=classes)
         if len(totals) < 2:
             raise ValueError("target has one class, expected ids for several")

@@ -52,9 +52,9 @@ class Objective(ABC):
             weight = np.ones(len(labels))
         if not weight.any():
             raise ValueError("sample_weight is all 0, expected a row that counts")
-        labels = self._recipe.masked(labels, weight)
-        require("target", labels, np.isfinite(labels), "a finite number")
-        score = self._recipe.starting_score(self._recipe.target(labels), weight)
+        is_finite = np.isfinite(self._recipe.masked(labels, weight))
+        require("target", labels, is_finite, "a finite number")
+        score = self._recipe.starting_score(labels, weight)
         return score if score.ndim else float(score)
 
     @_quietly

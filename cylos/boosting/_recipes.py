@@ -58,7 +58,8 @@ class Recipe(ABC):
     def inverse_link(self, scores: Array) -> Array:
         return scores.copy()
 
-    def starting_score(self, target: Array, weight: Array) -> Array:
+    def starting_score(self, labels: Array, weight: Array) -> Array:
+        target = self.target(self.masked(labels, weight))
         self.mean(np.broadcast_to(0.0, target.shape), target, weight)  # the loss checks its target
         counts = weight > 0
         return self._best_constant(target[counts], statistics.normalized(weight[counts]))

@@ -97,6 +97,12 @@ def test_of_equally_good_starts_the_nearest_to_the_median_wins(loss, options, y,
     assert XGBoostObjective(loss, **options).starting_score(y) == start
 
 
+def test_a_last_class_without_weight_has_a_score_and_a_sentinel_has_none():
+    objective = XGBoostObjective(cylos.cross_entropy)
+    start = objective.starting_score([0, 1, 2, 999, np.nan], [1, 1, 0, 0, 0])
+    np.testing.assert_allclose(objective.inverse_link(start), [0.5, 0.5, 0], atol=1e-15)
+
+
 def test_a_rare_class_keeps_its_digits():
     start = XGBoostObjective(cylos.cross_entropy).starting_score([0, 1], [1, 1e-14])
     np.testing.assert_allclose(start[1], np.log(1e-14), rtol=1e-14)
