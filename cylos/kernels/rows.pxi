@@ -74,7 +74,12 @@ cdef void read_labels(
     cdef index r
     request_line(&following, sizeof(int64_t))
     for r in range(LANES):
-        labels[r] = checked_label(ids, given[r])
+        labels[r] = given[r]
+    # Labels become addresses. Left to itself, the compiler reads the caller's array again after
+    # the check, by when another thread may have changed it.
+    keep_stores(labels)
+    for r in range(LANES):
+        labels[r] = checked_label(ids, labels[r])
         faults |= labels[r] == BAD_LABEL
     fill(labels + count, LANES - count, <int64_t>NO_LABEL)
     if has(job, SAMPLE_WEIGHT):

@@ -26,13 +26,14 @@ print("same")
 def test_labels_that_another_thread_is_changing_never_become_addresses():
     script = """
 import numpy as np, cylos
+from numpy.lib.stride_tricks import as_strided
 from tests.support.workload import repeating
 scores, lists, ids = np.zeros((8, 4000), "f4"), np.zeros((8, 4000), int), np.zeros(4000, int)
 
 def spoil():
-    for labels in lists[:, 3000:], ids:
-        labels[...] = 2**40
-        labels[...] = 0
+    for labels in lists[:, 3000:], ids:  # each a hundred times over, without the GIL
+        over_and_over = as_strided(labels, (50, 2, *labels.shape), (0, 0, *labels.strides))
+        over_and_over[...] = np.reshape([2**40, 0], (2, *[1] * labels.ndim))
 
 with repeating(spoil):
     for _ in range(150):
