@@ -88,7 +88,8 @@ class Recipe(ABC):
                     f"{name} has {count} values, expected one or one per output, {outputs}: "
                     "to weigh rows, give the booster sample weights"
                 )
-        return by_row(weight, values) * np.asarray(self.options.get("weight", 1.0))
+        weights = by_row(weight, values)
+        return weights * np.asarray(self.options["weight"]) if "weight" in self.options else weights
 
     def _options_for(self, scores: Array) -> Mapping[str, Any]:
         return self.options

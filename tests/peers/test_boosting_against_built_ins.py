@@ -11,7 +11,7 @@ import pytest
 import xgboost
 
 import cylos
-from cylos.boosting import LightGBMObjective, XGBoostObjective
+from cylos.boosting import LightGBMObjective, XGBoostObjective, _reweighted
 
 ROWS = 2000
 TARGETS = {
@@ -115,6 +115,18 @@ def test_a_minority_is_learnt_beside_equal_targets(make, loss, common, unit):
     predictions = PREDICT[make](make(loss), x, y, x, **params)
     best = unit * np.where(x[:, 0], 100, common)
     assert loss(predictions, y) < 1.05 * loss(best, y)
+
+
+@each_booster
+def test_the_sample_of_a_large_data_set_gives_the_scales_of_the_whole(make, rng, monkeypatch):
+    rows, objective = 200_000, make(cylos.pinball_loss, quantile=0.8)
+    scores, weights = rng.normal(size=rows), rng.random(rows)
+    y = np.where(np.arange(rows) % 20_000, 0, rng.uniform(50, 150, rows))  # too few to be drawn
+    sampled = objective(y, scores, weights)
+    padded = objective(np.r_[np.nan, y], np.r_[0, scores], np.r_[0, weights])
+    np.testing.assert_array_equal(np.array(padded)[:, 1:], sampled)
+    monkeypatch.setattr(_reweighted, "_SAMPLE_ROWS", rows)
+    np.testing.assert_allclose(sampled, objective(y, scores, weights), 0.05)
 
 
 @each_booster
