@@ -1,6 +1,7 @@
 """Time whole training steps, with the environment and the allocator left as they come.
 
-Each contender has a process of its own. Times are means, so that a rare stall counts in full.
+Times are means, so that a rare stall counts in full. The default and one thread take turns in one
+process, since what a process has imported also changes how its allocator behaves.
 """
 
 import argparse
@@ -18,12 +19,13 @@ import numpy as np
 
 from .timing import in_turns, mean_seconds
 
-PAUSE_SECONDS = 0.3  # for the last contender's threads to stop spinning
-
-
-class Contender(NamedTuple):
-    imports: tuple[str, ...]  # in order, which decides whose OpenMP runtime cylos gets
-    threads: int | None = None  # cylos's
+PAUSE_SECONDS = 0.15  # for the last turn's threads to stop spinning
+# The modules that each process imports. Their order decides whose OpenMP runtime cylos gets.
+IMPORTS = {
+    "cylos alone": ("cylos",),
+    "PyTorch first": ("torch", "cylos"),
+    "PyTorch after": ("cylos", "torch"),
+}
 
 
 class Step(NamedTuple):
@@ -81,48 +83,49 @@ def plain_logistic(logits: np.ndarray, labels: np.ndarray) -> tuple[Any, np.ndar
 
 
 PLAIN = {"cross_entropy": plain_cross_entropy, "binary_cross_entropy_with_logits": plain_logistic}
-CONTENDERS = {
-    "cylos": Contender(("cylos",)),
-    "PyTorch imported first": Contender(("torch", "cylos")),
-    "PyTorch imported after": Contender(("cylos", "torch")),
-    "one thread": Contender(("cylos",), threads=1),
-    "without cylos": Contender(()),
-}
 _SIZES = [(500, 64, 100), (2000, 64, 100), (20000, 64, 100), (100000, 50, 10), (4096, 256, 1000)]
 STEPS = {
     step.name: step
     for step in [
         *(Step("NumPy", *size) for size in [*_SIZES, (512, 768, 50257), (200000, 20, 1)]),
-        *(Step("PyTorch", *size) for size in _SIZES[1::3]),
         *(Step("NumPy", *size) for size in [(2000, 0, 100), (1024, 0, 1024), (2**20, 0, 1)]),
+        *(Step("PyTorch", *size) for size in _SIZES[1::3]),  # last, as they import it everywhere
     ]
 }
 
-_current: dict[str, Callable[[], Any]] = {}  # in a contender's process
+_current: dict[str, Callable[[], Any]] = {}  # in a timing process
 
 
-def load(contender: Contender, step: Step) -> np.ndarray:
-    for module in contender.imports:
+def import_all(*modules: str) -> None:
+    for module in modules:
         import_module(module)
-    if contender.threads:
-        import_module("cylos").set_num_threads(contender.threads)
-    _current["call"] = step.call(with_cylos="cylos" in contender.imports)
+
+
+def load(step: Step, with_cylos: bool) -> np.ndarray:
+    _current["call"] = step.call(with_cylos)
     return np.ravel(_current["call"]())[::101]
 
 
-def take_turn() -> float:
+def take_turn(threads: int | None) -> float:
+    import_module("cylos").set_num_threads(threads)
     time.sleep(PAUSE_SECONDS)
     return mean_seconds(_current["call"])
 
 
-def measure(step: Step, workers: dict[str, ProcessPoolExecutor], rounds: int) -> dict[str, float]:
-    ours, *others = (workers[who].submit(load, CONTENDERS[who], step).result() for who in workers)
+def table_row(step: Step, workers: dict[str, ProcessPoolExecutor], rounds: int) -> str:
+    ours, *others = (workers[who].submit(load, step, who in IMPORTS).result() for who in workers)
     assert all(abs(ours - theirs).max() <= 1e-3 * abs(ours).max() for theirs in others), step.name
 
-    def turn(who: str) -> float:
-        return workers[who].submit(take_turn).result()
+    def turn(who: str, threads: int | None) -> float:
+        return 1e3 * workers[who].submit(take_turn, threads).result()
 
-    return in_turns({who: partial(turn, who) for who in workers}, rounds)
+    turns = {who: partial(turn, who, None) for who in workers}
+    turns |= {f"{who}, one thread": partial(turn, who, 1) for who in IMPORTS}
+    ms = in_turns(dict(sorted(turns.items())), rounds)
+    cells = [f"{float(f'{ms[who]:.3g}'):g}" for who in ("cylos alone", "plain")]
+    cells.append(f"{ms['plain'] / ms['cylos alone']:.1f}x")
+    cells += [f"{ms[who] / ms[f'{who}, one thread']:.2f}" for who in IMPORTS]
+    return f"| {step.name} | {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -130,18 +133,16 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="", help="run the steps that match this")
     parser.add_argument("--rounds", type=int, default=5, help="turns for each contender")
     arguments = parser.parse_args()
-    print(f"| ms | {' | '.join(CONTENDERS)} | slowest over one thread | gain from cylos |")
-    print("|---|" + "--:|" * (len(CONTENDERS) + 2))
+    print(f"| step | ms | ms without cylos | gain | over one thread: {' | '.join(IMPORTS)} |")
+    print("|---|" + "--:|" * (3 + len(IMPORTS)))
     spawn = multiprocessing.get_context("spawn")
-    for name in filter(re.compile(arguments.pattern).search, STEPS):
-        with ExitStack() as stack:
-            workers = {
-                who: stack.enter_context(ProcessPoolExecutor(1, spawn)) for who in CONTENDERS
-            }
-            *defaults, serial, without = measure(STEPS[name], workers, arguments.rounds).values()
-        cells = [f"{float(f'{1e3 * seconds:.3g}'):g}" for seconds in (*defaults, serial, without)]
-        cells += f"{max(defaults) / serial:.2f}", f"{without / defaults[0]:.1f}x"
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    with ExitStack() as stack:
+        workers = {
+            who: stack.enter_context(ProcessPoolExecutor(1, spawn, import_all, modules))
+            for who, modules in (IMPORTS | {"plain": ()}).items()
+        }
+        for name in filter(re.compile(arguments.pattern).search, STEPS):
+            print(table_row(STEPS[name], workers, arguments.rounds), flush=True)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def median_seconds(call: Callable[[], Any], duration: float = TURN_SECONDS) -> f
     return statistics.median(_times(call, duration))
 
 
-def mean_seconds(call: Callable[[], Any], duration: float = 1.0) -> float:
+def mean_seconds(call: Callable[[], Any], duration: float = 0.75) -> float:
     return statistics.mean(_times(call, duration))
 
 

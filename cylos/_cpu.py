@@ -9,6 +9,7 @@ import numpy as np
 
 from cylos._arrays import Array
 from cylos._compiled import runtime
+from cylos._contention import account_for
 from cylos._plan import Launcher, Plan
 from cylos._threads import get_num_threads
 
@@ -43,5 +44,5 @@ def make_readable(arrays: dict[str, Array]) -> Hashable:
 
 
 def launcher(plan: Plan) -> Launcher:
-    launch: Launcher = _kernels.Launcher(plan, get_num_threads)
+    launch: Launcher = _kernels.Launcher(plan, get_num_threads, account_for)
     return launch

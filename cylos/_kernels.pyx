@@ -92,9 +92,9 @@ cdef class Launcher:
     cdef Job job
     cdef Walk walks[<int>SLOTS]
     cdef list slots
-    cdef object count_threads
+    cdef object count_threads, account
 
-    def __cinit__(self, plan, count_threads):
+    def __cinit__(self, plan, count_threads, account_for):
         if plan.kernel in DRIVERS:
             self.driver = <Driver><size_t>DRIVERS[plan.kernel]
         else:
@@ -109,8 +109,9 @@ cdef class Launcher:
         self.slots = [(walk.name, int(walk.slot)) for walk in plan.walks]
         for walk in plan.walks:
             copy_walk(walk, &self.walks[<int>walk.slot])
-        if plan.groups * plan.group_size * plan.classes >= 2 * TASK_ELEMENTS:
-            self.count_threads = count_threads
+        elements = plan.groups * plan.group_size * plan.classes
+        if elements >= 2 * TASK_ELEMENTS:
+            self.count_threads, self.account = count_threads, account_for(elements)
 
     def __call__(self, dict arrays, tuple options, bint check):
         """Run on arrays that are laid out as planned."""
@@ -126,10 +127,12 @@ cdef class Launcher:
             or overwrites_argument(&job, GRAD)
             or overwrites_argument(&job, HESSIAN)
         )
-        if self.count_threads is not None:
+        if self.account is not None and self.account.allows_threads():
             job.threads = self.count_threads()
         with nogil:
             self.driver(&job)
+        if job.threads > 1:
+            self.account.record(job.seconds_saved, job.seconds_stalled)
         return divmod(job.fault, <index>SLOTS) if check and job.fault != NO_FAULT else None
 
 

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 
 from cylos._compiled import runtime
+from cylos._contention import reset_accounts
 from cylos._options import optional_integer
 
 # OpenMP ends the process if it cannot start a thread, so absurd counts are refused.
@@ -20,7 +21,7 @@ _is_serial = ContextVar("is_serial", default=False)
 
 
 def set_num_threads(n: int | None) -> None:
-    """Use `n` threads from now on, in the whole process. None restores the default.
+    """Use up to `n` threads from now on, in the whole process. None restores the default.
 
     Other libraries' threads are not affected, and results do not depend on the count.
     """
@@ -29,6 +30,7 @@ def set_num_threads(n: int | None) -> None:
     if count is not None and not 1 <= count <= _MOST_THREADS:
         raise ValueError(f"n is {count}, expected from 1 to {_MOST_THREADS} threads")
     _chosen = count
+    reset_accounts()
 
 
 def get_num_threads() -> int:

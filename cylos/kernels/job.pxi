@@ -67,6 +67,7 @@ ctypedef struct Job:
     int64_t ignored_label
     bint is_in_place
     int threads
+    double seconds_saved, seconds_stalled  # by using them: see _contention.py
     void* shared  # what a kernel's tasks have in common
     index fault  # the first bad value: SLOTS * position + slot
 

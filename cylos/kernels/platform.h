@@ -1,9 +1,10 @@
-/* What Cython cannot say: control registers, cache hints and half-precision instructions. */
+/* What Cython cannot say: control registers, atomics, clocks, cache hints and half precision. */
 #ifndef CYLOS_PLATFORM_H
 #define CYLOS_PLATFORM_H
 
 #include <stddef.h>
 #include <stdint.h>
+#include <time.h>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -40,6 +41,17 @@ static inline void leave_float_mode(unsigned saved) {
 #if defined(__x86_64__)
     _mm_setcsr(saved);
 #endif
+}
+
+static inline ptrdiff_t fetch_add(ptrdiff_t *counter, ptrdiff_t amount) {
+    return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED);
+}
+
+/* This clock stands still while the thread waits for a core. */
+static inline double thread_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec + 1e-9 * now.tv_nsec;
 }
 
 /* These take integers, since the address may lie beyond the end of its array. */

@@ -3,8 +3,12 @@
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from cpython.time cimport perf_counter
-from cython.parallel cimport prange, threadid
+from cython.parallel cimport prange
 from libc.stdint cimport uintptr_t
+
+cdef extern from "platform.h" nogil:
+    double thread_seconds()
+    index fetch_add(index* counter, index amount)
 
 cdef enum:
     # What a thread takes before the team meets again: a few milliseconds for most kernels,
@@ -13,6 +17,10 @@ cdef enum:
 
 # Looking for signals takes the GIL, for which a busy Python thread makes us wait 5 ms.
 cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
+
+ctypedef struct Wave:
+    index next, stop  # tasks
+    int threads
 
 
 cdef inline void* allocate(size_t size) except NULL nogil:
@@ -41,22 +49,42 @@ cdef size_t workspace_size(const Job* job, Schedule schedule, size_t scratch_siz
     return CACHE_LINE + threads_for(job, &schedule) * share_size(scratch_size) + sums_size
 
 
-cdef void run_wave(
-    const Job* job, const Schedule* schedule, index first, index stop, char* shares, size_t share
+cdef double take_tasks(
+    const Job* job, const Schedule* schedule, Wave* wave, Worker* worker
 ) noexcept nogil:
-    cdef int threads = min(job.threads, stop - first)
+    """Take ever smaller runs of tasks, and return the processor time that they took.
+
+    This is OpenMP's guided schedule, but for its barrier, whose spinning would count as work.
+    """
+    cdef double start = thread_seconds()
+    cdef index size, first = 0, number
+    while first < wave.stop:
+        size = max(1, ceil_div(wave.stop - fetch_add(&wave.next, 0), wave.threads))
+        first = fetch_add(&wave.next, size)
+        for number in range(first, min(first + size, wave.stop)):
+            run_task(job, schedule, number, worker)
+    return thread_seconds() - start
+
+
+cdef void run_wave(
+    Job* job, const Schedule* schedule, index first, index stop, char* shares, size_t share
+) noexcept nogil:
+    cdef int threads = min(job.threads, stop - first), thread
     cdef index number
     if threads <= 1:
         for number in range(first, stop):
             run_task(job, schedule, number, <Worker*>shares)
-    else:
-        for number in prange(first, stop, num_threads=threads, schedule="guided"):
-            run_task(job, schedule, number, <Worker*>(shares + threadid() * share))
+        return
+    cdef double start = perf_counter(), work = 0
+    cdef Wave wave = Wave(first, stop, threads)
+    for thread in prange(threads, num_threads=threads, schedule="static"):
+        work += take_tasks(job, schedule, &wave, <Worker*>(shares + thread * share))
+    cdef double elapsed = perf_counter() - start
+    job.seconds_saved += work - elapsed
+    job.seconds_stalled += elapsed - work / threads
 
 
-cdef int run_waves(
-    const Job* job, const Schedule* schedule, char* shares, size_t share
-) except -1 nogil:
+cdef int run_waves(Job* job, const Schedule* schedule, char* shares, size_t share) except -1 nogil:
     """Signal handlers run between two waves, where they are free to raise or to call cylos."""
     cdef index elements = job.groups * job.group_size * job.classes
     if elements <= WAVE_ELEMENTS or job.is_in_place:  # stopping would leave its input half written

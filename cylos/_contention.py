@@ -1,0 +1,50 @@
+"""Leaving threads out while other threads hold their cores.
+
+BLAS's idle threads spin, and so do OpenMP's. In a loop that uses both, each side then waits out
+the other's time slices, which are milliseconds long. OpenMP's spinning cannot be turned off for
+cylos alone, since PyTorch may share the runtime. But the thread count changes no bits, so calls
+keep an account of the time that threads save, and run alone while it is overdrawn.
+"""
+
+from collections import defaultdict
+from time import monotonic
+
+# Savings cover a stray stall, so that it does not cost a quiet loop its threads.
+_MOST_SAVINGS = 0.02  # seconds
+# A debt is sat out this many times over, so that trying threads again costs a loop a few percent.
+_PATIENCE = 30
+_LONGEST_PAUSE = 0.5  # seconds
+
+
+class Account:
+    """Python threads may race to update it, which at worst misjudges one call."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._savings, self._paused_until = _MOST_SAVINGS, 0.0
+
+    def allows_threads(self) -> bool:
+        return monotonic() >= self._paused_until
+
+    def record(self, saved: float, stalled: float) -> None:
+        """Take the seconds that a call saved over one thread, and lost against idle cores."""
+        # The threads that stalled this call will be stalled in turn, where it cannot be seen.
+        balance = self._savings + saved - stalled
+        self._savings = min(max(balance, 0.0), _MOST_SAVINGS)
+        if balance < 0:
+            self._paused_until = monotonic() + min(-balance * _PATIENCE, _LONGEST_PAUSE)
+
+
+_accounts: defaultdict[int, Account] = defaultdict(Account)
+
+
+def account_for(elements: int) -> Account:
+    """Calls of about one size share an account, since a long call gains where a short one loses."""
+    return _accounts[elements.bit_length() // 2]
+
+
+def reset_accounts() -> None:
+    for account in list(_accounts.values()):
+        account.reset()

@@ -1,0 +1,85 @@
+"""When calls leave their threads out. The clock is simulated, and benchmarks/steps.py has times."""
+
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import cylos
+from cylos import _contention, _execute, _runtime
+from tests.support.processes import output_of
+
+needs_openmp = pytest.mark.skipif(_runtime.openmp() is None, reason="a serial build")
+WORK = 1e-3  # seconds for the loss on one thread
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1000.0)
+    monkeypatch.setattr(_contention, "monotonic", lambda: clock.now)
+    return clock
+
+
+def loop(clock, account, stalls):
+    """Return the time on two cores over that on one, given what threads would lose at each step."""
+    start = clock.now
+    for stall in stalls:
+        if account.allows_threads():
+            clock.now += WORK / 2 + stall
+            account.record(WORK / 2 - stall, stall)
+        else:
+            clock.now += WORK
+    return (clock.now - start) / (WORK * len(stalls))
+
+
+@pytest.mark.parametrize("stall", [1e-3, 4e-3, 16e-3])
+def test_a_loop_whose_threads_stall_costs_little_more_than_one_thread(clock, stall):
+    assert loop(clock, _contention.Account(), [stall] * 5000) < 1.1
+
+
+def test_a_stray_stall_does_not_cost_a_loop_its_threads(clock):
+    stalls = ([8e-3] + [0] * 99) * 20
+    assert loop(clock, _contention.Account(), stalls) == pytest.approx(0.5 + np.mean(stalls) / WORK)
+
+
+def test_threads_come_back_soon_after_the_cores_do(clock):
+    account = _contention.Account()
+    loop(clock, account, [10.0])
+    assert not account.allows_threads()
+    clock.now += 0.5
+    assert loop(clock, account, [0] * 100) == pytest.approx(0.5)
+
+
+@needs_openmp
+def test_a_pause_holds_for_calls_of_one_size_until_the_count_is_set(
+    clock, monkeypatch, set_threads
+):
+    def uses_threads(size):
+        records.clear()
+        cylos.mse_loss(np.ones(size), np.ones(size))
+        return bool(records)
+
+    _execute._programs.clear()
+    set_threads(2)
+    records = []
+    _contention.account_for(2**17).record(-1, 1)
+    monkeypatch.setattr(_contention.Account, "record", lambda _, *seconds: records.append(seconds))
+    assert [uses_threads(size) for size in (2**17, 2**17 + 1000, 2**22)] == [False, False, True]
+    set_threads(2)
+    assert uses_threads(2**17)
+
+
+@needs_openmp
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_threads_that_share_one_core_are_seen_to_save_nothing():
+    script = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import numpy as np, cylos
+from cylos import _contention
+_contention.Account.record = lambda self, saved, stalled: print(saved < stalled / 2)
+cylos.set_num_threads(2)
+cylos.log_cosh_loss(np.ones(2**22), np.zeros(2**22))
+"""
+    assert output_of(script) == "True\n"
