@@ -7,13 +7,17 @@ keep an account of the time that threads save, and run alone while it is overdra
 """
 
 from collections import defaultdict
-from time import monotonic
+from time import monotonic, process_time
 
 # Savings cover a stray stall, so that it does not cost a quiet loop its threads.
 _MOST_SAVINGS = 0.02  # seconds
 # A debt is sat out this many times over, so that trying threads again costs a loop a few percent.
 _PATIENCE = 30
-_LONGEST_PAUSE = 0.5  # seconds
+_LONGEST_PAUSE = 0.25  # seconds
+# A pause is repeated while other threads of this process keep a core busy, but not for ever:
+# they may be PyTorch's, which our calls would share.
+_MOST_REPEATS = 16
+_BUSY_CORES = 1.5
 
 
 class Account:
@@ -23,10 +27,18 @@ class Account:
         self.reset()
 
     def reset(self) -> None:
-        self._savings, self._paused_until = _MOST_SAVINGS, 0.0
+        self._savings = 0.0
+        self._pause(0.0, repeats=0)
 
     def allows_threads(self) -> bool:
-        return monotonic() >= self._paused_until
+        elapsed = monotonic() - self._paused_at
+        if elapsed < self._seconds:
+            return False
+        if self._repeats and process_time() - self._processor_time > _BUSY_CORES * elapsed:
+            self._pause(self._seconds, self._repeats - 1)
+            return False
+        self._repeats = 0
+        return True
 
     def record(self, saved: float, stalled: float) -> None:
         """Take the seconds that a call saved over one thread, and lost against idle cores."""
@@ -34,7 +46,12 @@ class Account:
         balance = self._savings + saved - stalled
         self._savings = min(max(balance, 0.0), _MOST_SAVINGS)
         if balance < 0:
-            self._paused_until = monotonic() + min(-balance * _PATIENCE, _LONGEST_PAUSE)
+            self._pause(min(-balance * _PATIENCE, _LONGEST_PAUSE), _MOST_REPEATS)
+
+    def _pause(self, seconds: float, repeats: int) -> None:
+        self._paused_at, self._processor_time = monotonic(), process_time()
+        self._seconds = seconds
+        self._repeats: int = repeats
 
 
 _accounts: defaultdict[int, Account] = defaultdict(Account)

@@ -16,39 +16,46 @@ WORK = 1e-3  # seconds for the loss on one thread
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = SimpleNamespace(now=1000.0)
+    clock = SimpleNamespace(now=1000.0, processor=0.0)
     monkeypatch.setattr(_contention, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(_contention, "process_time", lambda: clock.processor)
     return clock
 
 
-def loop(clock, account, stalls):
+def loop(clock, account, stalls, busy_cores=1):
     """Return the time on two cores over that on one, given what threads would lose at each step."""
     start = clock.now
     for stall in stalls:
-        if account.allows_threads():
-            clock.now += WORK / 2 + stall
+        has_threads = account.allows_threads()
+        seconds = WORK / 2 + stall if has_threads else WORK
+        clock.now, clock.processor = clock.now + seconds, clock.processor + busy_cores * seconds
+        if has_threads:
             account.record(WORK / 2 - stall, stall)
-        else:
-            clock.now += WORK
     return (clock.now - start) / (WORK * len(stalls))
 
 
 @pytest.mark.parametrize("stall", [1e-3, 4e-3, 16e-3])
-def test_a_loop_whose_threads_stall_costs_little_more_than_one_thread(clock, stall):
-    assert loop(clock, _contention.Account(), [stall] * 5000) < 1.1
+@pytest.mark.parametrize(
+    ("busy_cores", "bound"), [(2, 1.01), (1, 1.1)], ids=["beside BLAS", "beside another process"]
+)
+def test_a_loop_whose_threads_stall_costs_little_more_than_one_thread(
+    clock, stall, busy_cores, bound
+):
+    assert loop(clock, _contention.Account(), [stall] * 5000, busy_cores) < bound
 
 
 def test_a_stray_stall_does_not_cost_a_loop_its_threads(clock):
-    stalls = ([8e-3] + [0] * 99) * 20
+    stalls = ([0] * 99 + [8e-3]) * 20
     assert loop(clock, _contention.Account(), stalls) == pytest.approx(0.5 + np.mean(stalls) / WORK)
 
 
-def test_threads_come_back_soon_after_the_cores_do(clock):
+@pytest.mark.parametrize(("busy_cores", "steps"), [(1, 251), (2, 4300)])
+def test_threads_come_back_when_they_no_longer_stall(clock, busy_cores, steps):
     account = _contention.Account()
     loop(clock, account, [10.0])
     assert not account.allows_threads()
-    clock.now += 0.5
-    assert loop(clock, account, [0] * 100) == pytest.approx(0.5)
+    loop(clock, account, [0] * steps, busy_cores)
+    assert loop(clock, account, [0] * 100, busy_cores) == pytest.approx(0.5)
 
 
 @needs_openmp
