@@ -2,10 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 STAGE := build/wheel
-SOURCES := setup.py $(wildcard cylos/*.pyx cylos/kernels/*.* cylos/kernels/*/*)
+GENERATED := build/generated/constants.pxi build/generated/formulas.pxi
+SOURCES := setup.py $(wildcard cylos/*.pyx cylos/cpu/kernels/*/*) $(GENERATED)
+LEVEL ?= avx2
+MODULES ?= _formulas
 STRESSES := stress-load stress-accuracy stress-toolchains stress-installs
 
-.PHONY: build demo test test-peers test-cuda stress $(STRESSES)
+.PHONY: build quick demo test test-peers test-cuda stress $(STRESSES)
 .PHONY: lint compare cliffs charts bench wheel clean
 .PRECIOUS: .venv/.group-%
 
@@ -17,12 +20,21 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --no-compile --group $*
 	touch $@
 
+# These keep their dates unless they change, so most edits of the Python rebuild nothing.
+$(GENERATED): $(wildcard cylos/*.py cylos/*/*.py) | .venv/.group-build
+	$(BIN)/python tools/generate_cython.py $(@D)
+
 # An editable install, which compiles the kernels into cylos/.
 .venv/.built: $(SOURCES) .venv/.group-build
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable .
 	touch $@
 
 build: .venv/.built
+
+# After a formula's edit: `make quick K=huber_loss`. After a driver's, add MODULES=_kernels.
+quick: .venv/.group-build .venv/.group-test
+	CYLOS_MODULES="$(MODULES:%=%_$(LEVEL))" $(BIN)/python setup.py --quiet build_ext --inplace --force
+	CYLOS_SIMD=$(LEVEL) $(BIN)/python -m pytest -n auto tests/conformance -k "$(K)"
 
 demo: build .venv/.group-demo
 	$(BIN)/python examples/digits.py
@@ -56,7 +68,7 @@ stress-installs: | $(BIN)/python
 lint: .venv/.group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(BIN):$$PATH" cython-lint cylos/*.pyx cylos/kernels/*.pxi cylos/kernels/*/*.pxi \
+	PATH="$(BIN):$$PATH" cython-lint cylos/*.pyx cylos/cpu/kernels/*/*.pxi \
 		stress/accuracy/*.pyx stress/accuracy/*.pxi
 	$(BIN)/mypy
 

@@ -1,6 +1,10 @@
-"""Build the extension modules: the kernels once for each SIMD level, and the runtime probe."""
+"""Build the extension modules: the runtime probe, and the others once for each SIMD level.
+
+CYLOS_MODULES="_formulas_avx2 _kernels_avx2" builds only those.
+"""
 
 import copy
+import os
 import subprocess
 import sys
 import sysconfig
@@ -35,14 +39,15 @@ OPTIONAL_FLAGS = [
     "-Wno-unused-function",  # Cython writes every specialisation of a fused function
 ]
 DIRECTIVES = {"language_level": 3, "boundscheck": False, "wraparound": False, "cdivision": True}
+GENERATED = "build/generated"
 
 
 def extension(name: str, source: str, flags: list[str]) -> Extension:
     return Extension(
         f"cylos.{name}",
         [source],
-        include_dirs=["cylos/kernels", np.get_include()],
-        depends=[str(part) for part in sorted(Path("cylos/kernels").rglob("*.*"))],
+        include_dirs=["cylos/cpu/kernels/platform", np.get_include()],
+        depends=[str(part) for part in sorted(Path("cylos/cpu/kernels").rglob("*.*"))],
         define_macros=MACROS,
         extra_compile_args=FLAGS + flags,
     )
@@ -75,6 +80,7 @@ class BuildExtensions(build_ext):
         for module in self.extensions:
             module.extra_compile_args += flags + openmp
             module.extra_link_args += openmp
+        subprocess.run([sys.executable, "tools/generate_cython.py", GENERATED], check=True)
         super().build_extensions()
 
     def build_extension(self, module: Extension) -> None:
@@ -83,12 +89,19 @@ class BuildExtensions(build_ext):
         translated.sources = [str(Path(self.build_temp, f"{module.name}.c"))]
         self.mkpath(self.build_temp)
         options = [f"--directive={name}={value}" for name, value in DIRECTIVES.items()]
+        options += ["--include-dir", GENERATED]
         options += ["--module-name", module.name, "--output-file", *translated.sources]
         subprocess.run([sys.executable, "-m", "cython", *options, *module.sources], check=True)
         super().build_extension(translated)
 
 
 if __name__ == "__main__":
-    modules = [extension(f"_kernels_{x}", "cylos/_kernels.pyx", LEVELS[x]) for x in LEVELS]
+    modules = [
+        extension(f"{name}_{level}", f"cylos/{name}.pyx", flags)
+        for name in ("_kernels", "_formulas")
+        for level, flags in LEVELS.items()
+    ]
     modules.append(extension("_runtime", "cylos/_runtime.pyx", []))
+    if chosen := os.environ.get("CYLOS_MODULES", "").split():
+        modules = [module for module in modules if module.name.removeprefix("cylos.") in chosen]
     setup(ext_modules=modules, cmdclass={"build_ext": BuildExtensions})

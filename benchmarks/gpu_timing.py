@@ -7,7 +7,8 @@ from itertools import pairwise
 from typing import Any
 
 import cylos
-from cylos.gpu._source import KERNELS
+from cylos._declarations.formula import formulas
+from cylos.gpu._source import FOLDER, formula_source
 
 from .cases import ELEMENTWISE, LOGITS, Case
 from .contenders import compiled_on, eager_on
@@ -25,7 +26,8 @@ def description() -> str:
     import cupy
     import torch
 
-    sources = b"".join(path.read_bytes() for path in sorted(KERNELS.rglob("*.cuh")))
+    sources = b"".join(path.read_bytes() for path in sorted(FOLDER.rglob("*.cuh")))
+    sources += "".join(map(formula_source, formulas())).encode()
     return (
         f"{torch.cuda.get_device_name()}, CuPy {cupy.__version__}, PyTorch {torch.__version__}, "
         f"CUDA sources {hashlib.sha256(sources).hexdigest()[:12]}. "

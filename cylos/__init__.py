@@ -1,20 +1,21 @@
 """Fused loss kernels: a loss and its gradient from one call, at the speed of memory."""
 
 from cylos._arithmetic import addcdiv, addcmul
-from cylos._binary import (
+from cylos._losses.binary import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
-    hinge_embedding_loss,
     multilabel_soft_margin_loss,
     sigmoid_cross_entropy_with_logits,
     sigmoid_focal_loss,
     soft_margin_loss,
 )
-from cylos._likelihood import kl_div, poisson_nll_loss, tweedie_loss
-from cylos._linear import linear_cross_entropy
-from cylos._multiclass import cross_entropy, multi_margin_loss, nll_loss
-from cylos._multilabel import multilabel_margin_loss
-from cylos._regression import (
+from cylos._losses.embedding import hinge_embedding_loss
+from cylos._losses.likelihood import gaussian_nll_loss, kl_div, poisson_nll_loss, tweedie_loss
+from cylos._losses.linear import linear_cross_entropy
+from cylos._losses.loss import vmap
+from cylos._losses.multiclass import cross_entropy, multi_margin_loss, nll_loss
+from cylos._losses.multilabel import multilabel_margin_loss
+from cylos._losses.regression import (
     huber_loss,
     l1_loss,
     log_cosh_loss,
@@ -25,7 +26,6 @@ from cylos._regression import (
 from cylos._softmax import log_softmax, logsumexp, softmax
 from cylos._softmax_output import softmax_output, softmax_output_backward
 from cylos._threads import get_num_threads, set_num_threads
-from cylos._vmap import vmap
 
 __version__ = "0.1.0"
 
@@ -35,6 +35,7 @@ __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "gaussian_nll_loss",
     "get_num_threads",
     "hinge_embedding_loss",
     "huber_loss",

@@ -5,8 +5,9 @@ import os
 import numpy as np
 
 import cylos
-from cylos import _cpu, _runtime
-from cylos._arrays import cupy_module
+from cylos import _runtime
+from cylos._arrays.conversion import cupy_module
+from cylos.cpu._backend import SIMD_LEVEL, SIMD_LEVELS
 
 
 def _openmp() -> str:
@@ -34,7 +35,7 @@ def main() -> None:
     facts = {
         "cylos": cylos.__version__,
         "NumPy": np.__version__,
-        "SIMD": f"{_cpu.SIMD_LEVEL} (available: {', '.join(_cpu.SIMD_LEVELS)})",
+        "SIMD": f"{SIMD_LEVEL} (available: {', '.join(SIMD_LEVELS)})",
         "OpenMP": _openmp(),
         "threads": cylos.get_num_threads(),
         "GPU": _gpu(),

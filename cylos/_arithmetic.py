@@ -7,17 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from cylos import _dtypes
-from cylos._arrays import Array, as_array
-from cylos._dimensions import require_aligned, with_dimensions
-from cylos._dtypes import Dtype
-from cylos._execute import Prepared, execute
-from cylos._options import is_scalar, shown
-from cylos._plan import WANTS_VALUE, Plan, Slot, Space, plan_walks
-from cylos._results import new_result, outs_for, result_or_out
-from cylos._views import Shape, View, memory_order
+from cylos._arrays import dtypes
+from cylos._arrays.conversion import Array, as_array
+from cylos._arrays.dimensions import require_aligned, with_dimensions
+from cylos._arrays.dtypes import Dtype
+from cylos._arrays.views import Shape, View, memory_order, require_countable
+from cylos._declarations.kernel import Kernel
+from cylos._declarations.options import is_scalar, shown
+from cylos._engine.execute import execute
+from cylos._planning.plan import Pipeline, Plan, Space
+from cylos._planning.results import Results
 
-_TENSORS = {"input": Slot.INPUT, "tensor1": Slot.TARGET, "tensor2": Slot.EXTRA}
+_TENSORS = ("input", "tensor1", "tensor2")
+# `value` is an array to the kernels, since it may be complex, or an integer of 64 bits.
+_ADDCMUL = Kernel("addcmul", reads=[*_TENSORS, "coefficient"], writes=["result"])
+_ADDCDIV = Kernel("addcdiv", reads=[*_TENSORS, "coefficient"], writes=["result"])
 _PYTHON_SCALARS = (bool, int, float, complex)
 
 
@@ -26,13 +30,21 @@ def addcmul(
 ) -> Array:
     """Return input + (value * tensor1) * tensor2, in one pass.
 
-    The arrays broadcast and promote as in NumPy, and may be floating-point, complex or
-    integer. Integers wrap. `value` never promotes. `out` may be any one of the arrays.
+    Parameters
+    ----------
+    input, tensor1, tensor2 : array_like
+        They broadcast and promote as in NumPy. Floating-point, complex, or integers, which wrap.
+    value : number
+        It never promotes.
+    out : ndarray, optional
+        Receives the result. May be any one of the arrays.
 
+    Examples
+    --------
     >>> cylos.addcmul([1, 2], [3, 4], 10, value=2)
     array([61, 82])
     """
-    return _combine("addcmul", (input, tensor1, tensor2), value, out)
+    return _combine(_ADDCMUL, (input, tensor1, tensor2), value, out)
 
 
 def addcdiv(
@@ -40,16 +52,24 @@ def addcdiv(
 ) -> Array:
     """Return input + (value * tensor1) / tensor2, in one pass.
 
-    The arrays broadcast and promote as in NumPy, and at least one must be floating-point
-    or complex. `value` never promotes. `out` may be any one of the arrays.
+    Parameters
+    ----------
+    input, tensor1, tensor2 : array_like
+        They broadcast and promote as in NumPy. At least one is floating-point or complex.
+    value : number
+        It never promotes.
+    out : ndarray, optional
+        Receives the result. May be any one of the arrays.
 
+    Examples
+    --------
     >>> cylos.addcdiv([1.0, 2.0], [3, 4], 8, value=2)
     array([1.75, 3.  ])
     """
-    return _combine("addcdiv", (input, tensor1, tensor2), value, out)
+    return _combine(_ADDCDIV, (input, tensor1, tensor2), value, out)
 
 
-def _combine(kernel: str, tensors: tuple[Any, ...], value: Any, out: Array | None) -> Array:
+def _combine(kernel: Kernel, tensors: tuple[Any, ...], value: Any, out: Array | None) -> Array:
     input, tensor1, tensor2 = tensors
     arrays = {"input": input, "tensor1": tensor1, "tensor2": tensor2}
     if type(input) is type(tensor1) is type(tensor2) is np.ndarray:
@@ -57,11 +77,11 @@ def _combine(kernel: str, tensors: tuple[Any, ...], value: Any, out: Array | Non
     else:
         dtype = _convert(kernel, arrays)
     arrays["coefficient"] = _coefficient(value, dtype)
-    execute(_prepare, (kernel, dtype), arrays, (), outs_for("result", out), _TENSORS)
-    return arrays["result"]
+    outs = {} if out is None else {"result": out}
+    return execute(_plan, (kernel, dtype), arrays, {}, outs, _TENSORS)["result"]
 
 
-def _convert(kernel: str, arguments: dict[str, Any]) -> Dtype:
+def _convert(kernel: Kernel, arguments: dict[str, Any]) -> Dtype:
     """Make arrays of the arguments. A Python scalar takes the dtype that the others lead to."""
     if named := with_dimensions(arguments):
         require_aligned(named, {name: (*range(-a.ndim, 0),) for name, a in named.items()})
@@ -74,15 +94,15 @@ def _convert(kernel: str, arguments: dict[str, Any]) -> Dtype:
 
 
 @lru_cache(maxsize=256, typed=True)
-def _promote(kernel: str, *kinds: Dtype | type) -> Dtype:
+def _promote(kernel: Kernel, *kinds: Dtype | type) -> Dtype:
     for name, kind in zip(_TENSORS, kinds, strict=True):
         if isinstance(kind, type):
             continue
-        if not _dtypes.is_number(kind):
+        if not dtypes.is_number(kind):
             raise TypeError(f"{name} has dtype {kind}, expected numbers")
-        _dtypes.float_dtype(name, kind)  # refuses long double
+        dtypes.float_dtype(name, kind)  # refuses long double
     dtype: Dtype = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
-    if dtype.kind == "b" or (kernel == "addcdiv" and _dtypes.is_integer(dtype)):
+    if dtype.kind == "b" or (kernel is _ADDCDIV and dtypes.is_integer(dtype)):
         raise TypeError(
             f"input, tensor1 and tensor2 promote to {dtype}, expected one of them to be a float"
         )
@@ -103,15 +123,15 @@ def _coefficient(value: Any, dtype: Dtype) -> Array:
     if type(value) is float and dtype.kind == "f":
         return np.asarray(value)
     if type(value) not in _PYTHON_SCALARS:
-        if not is_scalar(value, _dtypes.is_number):
+        if not is_scalar(value, dtypes.is_number):
             raise TypeError(f"value is {shown(value)}, expected a number")
         value = np.asarray(value).item()
     if dtype.kind == "c":
         return _scalar_array("value", value, np.dtype(np.complex128))
     if isinstance(value, complex):
         raise TypeError(f"value is {value}, expected a real number for arrays of {dtype}")
-    if not _dtypes.is_integer(dtype):
-        return _scalar_array("value", value, _dtypes.FLOAT64)
+    if not dtypes.is_integer(dtype):
+        return _scalar_array("value", value, dtypes.FLOAT64)
     if value % 1 != 0:
         raise ValueError(f"value is {value}, expected a whole number for arrays of {dtype}")
     return np.asarray(int(value) % 2**64, np.uint64)
@@ -127,19 +147,14 @@ def _broadcast_shape(views: Mapping[str, View]) -> Shape:
     return tuple(length for (length,) in reversed(lengths))
 
 
-def _prepare(
-    views: Mapping[str, View], outs: Mapping[str, View], kernel: str, dtype: Dtype
-) -> Prepared:
-    shape = _broadcast_shape(views)
-    operands = {
-        slot: views[name].broadcast_to(shape, "the result's shape")
-        for name, slot in (_TENSORS | {"coefficient": Slot.WEIGHT}).items()
-    }
-    order = memory_order(max(operands.values(), key=lambda view: np.count_nonzero(view.strides)))
-    operands[Slot.VALUE], results = result_or_out(
-        new_result("result", dtype, (), shape, order), outs
-    )
-    space = Space(shape, order)
+def _plan(
+    views: Mapping[str, View], outs: Mapping[str, View], kernel: Kernel, dtype: Dtype
+) -> Pipeline:
+    shape, results = _broadcast_shape(views), Results(outs)
+    require_countable("input, as broadcast,", shape)
+    read = {name: view.broadcast_to(shape, "the result's shape") for name, view in views.items()}
+    order = memory_order(max(read.values(), key=lambda view: np.count_nonzero(view.strides)))
+    written = {"result": results.add("result", dtype, shape, order)}
     is_double = dtype in (np.float64, np.complex128)
-    plan = Plan(kernel, WANTS_VALUE, is_double, space, plan_walks(space, operands))
-    return Prepared(plan, tuple(results))
+    plan = Plan(kernel, is_double, Space(shape, order), read | written)
+    return Pipeline([plan], results.allocations)

@@ -1,21 +1,52 @@
 """MXNet's SoftmaxOutput operator and its backward pass."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from math import prod
-from typing import Any, Literal
+from typing import Literal
 
-from cylos import _dtypes, _options
-from cylos._arrays import Array, address_of, as_array
-from cylos._dimensions import require_aligned, with_dimensions
-from cylos._execute import Prepared, Preparer, execute
-from cylos._families import label_as_read
-from cylos._out import check_out
-from cylos._plan import WANTS_VALUE, Plan, Slot, plan_walks
-from cylos._results import Result, new_result, outs_for
-from cylos._softmax import plan_like_first, prepare_rows
-from cylos._views import Placement, Shape, View, require_same_shape, without
+from cylos._arrays.conversion import Array, address_of, as_array
+from cylos._arrays.dimensions import require_aligned, with_dimensions
+from cylos._arrays.dtypes import FLOAT64
+from cylos._arrays.views import Placement, Shape, View, without
+from cylos._declarations import options
+from cylos._declarations.kernel import Kernel
+from cylos._declarations.operator import Argument, CoreAxis, Declaration, Extent, Output, Settings
+from cylos._engine.execute import Planner, execute
+from cylos._engine.overlap import check_out
+from cylos._losses.regression import squared_error
+from cylos._planning.alignment import Alignment, label_as_read
+from cylos._planning.batching import Batching
+from cylos._planning.maps import declared_results, plan_map
+from cylos._planning.plan import Pipeline
+from cylos._planning.reductions import LABEL_WEIGHTS
+from cylos._planning.results import Results
+from cylos._softmax import SOFTMAX
 
+_FORWARD = Declaration(
+    {"data": Argument(role="input")}, core_axis=CoreAxis.CHOSEN, results={"result": Output()}
+)
+_OF_IDS = Declaration(
+    {
+        "output": Argument(role="input"),
+        "label": Argument(Extent.IDS, role="target"),
+        "grad_output": Argument(role="element_scale"),
+        "grad_scale": Argument(Extent.BROADCAST, role="grad_output"),
+    },
+    core_axis=CoreAxis.CHOSEN,
+    results={"result": Output()},
+)
+# output - label is half the gradient of their squared error, which grad_output weighs.
+_OF_PROBABILITIES = Declaration(
+    {**_OF_IDS.arrays, "label": Argument(role="target"), "grad_output": Argument(role="weight")},
+    results=_OF_IDS.results,
+)
+_BACKWARD = Kernel(
+    "softmax_backward",
+    reads=["input", "target", "element_scale"],
+    writes=["result"],
+    options=["smooth_alpha"],
+)
 _NORMALIZATIONS = ("null", "batch", "valid")
 
 
@@ -30,20 +61,28 @@ def softmax_output(
 
     By default the first axis is the batch, and all the others together are the classes.
 
-    multi_output
+    Parameters
+    ----------
+    data : array_like
+        The logits.
+    multi_output : bool
         The second axis is the classes. This wins over `preserve_shape`.
-    preserve_shape
+    preserve_shape : bool
         The last axis is the classes.
-    out
+    out : ndarray, optional
         Receives the result. May be `data`.
 
+    Examples
+    --------
     >>> cylos.softmax_output([[0.0, 0.0], [0.0, -np.inf]])
     array([[0.5, 0.5],
            [1. , 0. ]])
     """
     arrays = {"data": as_array("data", data)}
     shape, axis = _as_seen("data", arrays["data"].shape, multi_output, preserve_shape)
-    return _execute_as(shape, prepare_rows, ("softmax", axis), arrays, out)
+    return _execute_as(
+        shape, plan_map, (_FORWARD, SOFTMAX, Settings(axis), Batching()), arrays, out
+    )
 
 
 def softmax_output_backward(
@@ -63,39 +102,51 @@ def softmax_output_backward(
 ) -> Array:
     """Return the gradient of MXNet's SoftmaxOutput: grad_scale (output - q) grad_output / D.
 
-    `output` is what `softmax_output` returned, with the same `multi_output` and
-    `preserve_shape`. A `label` of its shape is q itself, and then D is 1 and the options
-    below do not apply. Otherwise `label` holds one class id for each softmax, in any shape.
-
-    ignore_label, use_ignore
-        With `use_ignore`, positions with this label get zeros.
-    normalization
+    Parameters
+    ----------
+    output : array_like
+        What `softmax_output` returned.
+    label : array_like
+        One class id for each softmax, in any shape. If it has `output`'s shape it is q itself,
+        and then D is 1, and nothing is ignored or smoothed.
+    grad_output : array_like, optional
+        Of `output`'s shape.
+    grad_scale : float
+        Multiplies the result.
+    multi_output, preserve_shape : bool
+        As given to `softmax_output`.
+    ignore_label : int
+    use_ignore : bool
+        If true, positions labelled `ignore_label` get zeros.
+    normalization : str
         D is the number of positions in one sample for "null" (1, unless `multi_output`),
         of all positions for "batch", and of labels other than `ignore_label` for "valid".
-    smooth_alpha
+    smooth_alpha : float
         q is 1 - smooth_alpha at the label, and the other classes share the rest equally.
         `multi_output` does not smooth.
-    out
+    out : ndarray, optional
         Receives the gradient. May be `output`.
-    check
+    check : bool
         If false, a bad label gives NaN for its position instead of an error.
 
+    Examples
+    --------
     >>> cylos.softmax_output_backward([[0.25, 0.75]], [1])
     array([[ 0.25, -0.25]])
     """
     arrays = {"output": as_array("output", output), "label": as_array("label", label)}
     if grad_output is not None:
         arrays["grad_output"] = as_array("grad_output", grad_output)
-    arrays["grad_scale"] = as_array("grad_scale", _options.real_number("grad_scale", grad_scale))
+    arrays["grad_scale"] = as_array("grad_scale", options.real_number("grad_scale", grad_scale))
     shape, axis = _as_seen("output", arrays["output"].shape, multi_output, preserve_shape)
-    alpha = _options.fraction("smooth_alpha", smooth_alpha)
-    settings = (
+    alpha = options.fraction("smooth_alpha", smooth_alpha)
+    counting = (
         axis,
-        _options.whole_number("ignore_label", ignore_label),
-        _options.flag("use_ignore", use_ignore),
-        _options.choice("normalization", normalization, _NORMALIZATIONS),
+        options.whole_number("ignore_label", ignore_label),
+        options.flag("use_ignore", use_ignore),
+        options.choice("normalization", normalization, _NORMALIZATIONS),
     )
-    check = _options.flag("check", check)
+    check = options.flag("check", check)
 
     ids, positions = arrays["label"], without(shape, axis)
     if named := with_dimensions({"output": output, "label": label, "grad_output": grad_output}):
@@ -104,7 +155,7 @@ def softmax_output_backward(
             placements["label"] = _placement_of_ids(ids.shape, shape, axis)
         require_aligned(named, placements)
     if ids.shape == arrays["output"].shape:
-        return _execute_as(ids.shape, _prepare_difference, (), arrays, out)
+        return _execute_as(ids.shape, _plan_difference, (), arrays, out)
     if ids.size != prod(positions):
         raise ValueError(
             f"label has shape {ids.shape}, expected {prod(positions)} class ids, "
@@ -113,16 +164,17 @@ def softmax_output_backward(
     if out is not None:  # now, since reshaping may copy the labels
         check_out(out, {"label": ids}, [])
     arrays["label"] = ids.reshape(positions)
-    options = (0.0 if multi_output else alpha,)
-    return _execute_as(shape, _prepare_backward, settings, arrays, out, options, check)
+    return _execute_as(
+        shape, _plan_backward, counting, arrays, out, 0.0 if multi_output else alpha, check
+    )
 
 
 def _as_seen(
     name: str, shape: Shape, multi_output: bool, preserve_shape: bool
 ) -> tuple[Shape, int]:
     """Return the shape with the classes as one axis, and that axis."""
-    multi_output = _options.flag("multi_output", multi_output)
-    preserve_shape = _options.flag("preserve_shape", preserve_shape)
+    multi_output = options.flag("multi_output", multi_output)
+    preserve_shape = options.flag("preserve_shape", preserve_shape)
     if len(shape) < 1 + multi_output:
         wanted = "two axes for multi_output" if multi_output else "one axis"
         raise ValueError(f"{name} has shape {shape}, expected at least {wanted}")
@@ -140,81 +192,67 @@ def _placement_of_ids(ids: Shape, shape: Shape, class_axis: int) -> Placement:
 
 def _execute_as(
     shape: Shape,
-    prepare: Preparer,
-    settings: tuple[Any, ...],
+    planner: Planner,
+    planner_arguments: tuple[Hashable, ...],
     arrays: dict[str, Array],
     out: Array | None,
-    options: tuple[float, ...] = (),
+    smooth_alpha: float = 0.0,
     check: bool = True,
 ) -> Array:
     """Run with the first array, grad_output and `out` reshaped, by a copy if need be."""
     name, first = next(iter(arrays.items()))
+
+    def run(out: Array | None) -> Array:
+        outs, smoothing = {} if out is None else {"result": out}, {"smooth_alpha": smooth_alpha}
+        return execute(planner, planner_arguments, arrays, smoothing, outs, [name], check)["result"]
+
     if shape == first.shape:
-        execute(prepare, settings, arrays, options, outs_for("result", out), [name], check)
-        return arrays["result"]
+        return run(out)
     if out is not None:
         check_out(out, arrays, [name])
     for key, array in ("grad_output", arrays.get("grad_output")), ("out", out):
         if array is not None and array.shape != first.shape:
             raise ValueError(f"{key} has shape {array.shape}, expected {first.shape}")
     arrays |= {key: arrays[key].reshape(shape) for key in (name, "grad_output") if key in arrays}
-    flat_out = None if out is None else out.reshape(shape)
-    execute(prepare, settings, arrays, options, outs_for("result", flat_out), [name], check)
-    result = arrays["result"].reshape(first.shape)
+    result = run(None if out is None else out.reshape(shape)).reshape(first.shape)
     if out is not None and address_of(result) != address_of(out):
         out[...] = result
     return result if out is None else out
 
 
-def _plan_for(
-    kernel: str, views: Mapping[str, View], outs: Mapping[str, View], axis: int | None
-) -> tuple[Plan, dict[Slot, View], list[Result]]:
-    """Return a backward plan with no walks yet, its operands but for the labels, and its result."""
-    plan, operands, results = plan_like_first(kernel, views, outs, axis)
-    first = operands[Slot.INPUT]
-    operands[Slot.GRAD_OUTPUT] = views["grad_scale"].broadcast_to(first.shape, "")
-    if "grad_output" in views:
-        require_same_shape(views["grad_output"], first)
-        operands[Slot.WEIGHT if axis is None else Slot.EXTRA] = views["grad_output"]
-    return plan, operands, results
+def _plan_difference(views: Mapping[str, View], outs: Mapping[str, View]) -> Pipeline:
+    aligned = Alignment(views, _OF_PROBABILITIES, squared_error, Settings(), Batching())
+    results = Results(outs)
+    plan = aligned.plan(kept=()).with_views(
+        {"input_grad": declared_results(aligned, results)["result"]}
+    )
+    return Pipeline([replace(plan, divisor=2)], results.allocations)
 
 
-def _prepare_difference(views: Mapping[str, View], outs: Mapping[str, View]) -> Prepared:
-    # output - label is half the gradient of their squared error.
-    plan, operands, results = _plan_for("squared_error", views, outs, None)
-    walks = plan_walks(plan.space, operands | {Slot.TARGET: views["label"]})
-    return Prepared(replace(plan, walks=walks, divisor=2), (*results,))
-
-
-def _prepare_backward(
+def _plan_backward(
     views: Mapping[str, View],
     outs: Mapping[str, View],
     axis: int,
     ignore_label: int,
     use_ignore: bool,
     normalization: str,
-) -> Prepared:
-    plan, operands, results = _plan_for("softmax_backward", views, outs, axis)
-    shape = plan.space.shape
-    labels = operands[Slot.TARGET] = views["label"].repeat_along(axis, shape)
-    ignored = label_as_read(ignore_label, labels.dtype)
-    plan = replace(plan, ignored_label=ignored if use_ignore else None)
-    screen = replace(plan, wants=0, walks=plan_walks(plan.space, operands))
-
-    shares = None
+) -> Pipeline:
+    settings = Settings(axis, ignore_label if use_ignore else None)
+    aligned, results = Alignment(views, _OF_IDS, _BACKWARD, settings, Batching()), Results(outs)
+    reading, shape = aligned.plan(kept=()), aligned.shape
+    writing = reading.with_views(declared_results(aligned, results))
     if normalization == "valid":
-        count = new_result("count", _dtypes.FLOAT64, ())
-        results.append(count)
-        operands[Slot.DENOMINATOR] = count.view.broadcast_to(shape, "")
-        walks = plan_walks(
-            plan.space, {Slot.TARGET: labels, Slot.VALUE: operands[Slot.DENOMINATOR]}
+        labels, count = aligned.views["label"], aligned.add_result(results, "count", FLOAT64, ())
+        counting = replace(
+            reading,
+            kernel=LABEL_WEIGHTS,
+            views={"target": labels, "value": count},
+            ignored_label=label_as_read(ignore_label, labels.dtype),
+            least_value=1,
         )
-        shares = replace(plan, kernel="label_shares", wants=WANTS_VALUE, walks=walks)
-        shares = replace(shares, ignored_label=ignored, least_value=1)
+        stages = [counting, writing.with_views({"denominator": count})]
     else:
         counted = without(shape, axis) if normalization == "batch" else shape[axis + 1 :]
-        plan = replace(plan, divisor=prod(counted))
-    ignoring = f" or ignore_label, {ignore_label}" if use_ignore else ""
-    expected = {"label": f"a whole class id in [0, {shape[axis]}){ignoring}"}
-    main = replace(plan, walks=plan_walks(plan.space, operands))
-    return Prepared(main, (*results,), shares, screen, expected)
+        stages = [replace(writing, divisor=prod(counted))]
+    expected = {"label": aligned.expected["label"].replace("ignore_index", "ignore_label")}
+    return Pipeline(stages, results.allocations, reading, expected)

@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-from cylos._compiled import runtime
-from cylos._contention import reset_accounts
-from cylos._options import optional_integer
+from cylos._declarations.options import optional_integer
+from cylos.cpu._compiled import runtime
+from cylos.cpu._contention import reset_accounts
 
 # OpenMP ends the process if it cannot start a thread, so absurd counts are refused.
 _MOST_THREADS = 1024

@@ -24,9 +24,10 @@ COLUMNS = ["Python", "Source", "NumPy", "SIMD", "Result", "Seconds"]
 
 DESCRIBE = """
 import json, cylos
-from cylos import _cpu, _runtime
+from cylos import _runtime
+from cylos.cpu import _backend as cpu
 openmp = _runtime.openmp()
-print(json.dumps([cylos.__file__, openmp and openmp[1].decode(), _cpu.SIMD_LEVELS]))
+print(json.dumps([cylos.__file__, openmp and openmp[1].decode(), cpu.SIMD_LEVELS]))
 """
 
 

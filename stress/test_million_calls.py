@@ -4,7 +4,7 @@ import mmap
 import sys
 from pathlib import Path
 
-from cylos import _execute
+from cylos._engine import execute
 from tests.support.leaks import good_and_bad_calls, make, reference_counts
 
 CALLS = 10**6
@@ -15,7 +15,7 @@ def resident_bytes():
 
 
 def test_a_million_calls():
-    _execute._programs.clear()
+    execute._cache.clear()
     calls = good_and_bad_calls()
     make(calls, 30 * len(calls))
     references = reference_counts(calls)

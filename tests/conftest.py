@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, settings
 
 import cylos
 from benchmarks.catalogue import LOSSES
-from cylos import _cpu, _execute
+from cylos._engine import execute
+from cylos.cpu import _backend as cpu
 from cylos.gpu import _backend
 from tests.support.cuda_on_host import fake_cupy
 from tests.support.on_device import LOW_LIMITS, OnDevice
@@ -64,7 +65,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         on_cpu = metafunc.config.getoption("backend") == "cpu"
-        levels = [_cpu.SIMD_LEVEL] if os.environ.get("CYLOS_SIMD") else _cpu.SIMD_LEVELS
+        levels = [cpu.SIMD_LEVEL] if os.environ.get("CYLOS_SIMD") else cpu.SIMD_LEVELS
         variants = levels if on_cpu else ["low_limits", "real_limits"]
         metafunc.parametrize("backend", variants, indirect=True)
 
@@ -98,16 +99,16 @@ def cupy(request, monkeypatch):
 @pytest.fixture
 def backend(request, monkeypatch):
     """cylos, on one SIMD level or on the GPU."""
-    _execute._programs.clear()
+    execute._cache.clear()
     _backend._backend_of.cache_clear()
-    if request.param in _cpu.SIMD_LEVELS:
-        monkeypatch.setattr(_cpu, "_kernels", import_module(f"cylos._kernels_{request.param}"))
+    if request.param in cpu.SIMD_LEVELS:
+        monkeypatch.setattr(cpu, "_kernels", import_module(f"cylos._kernels_{request.param}"))
         yield cylos
     else:
         if request.param == "low_limits":
             monkeypatch.setattr(_backend, "LIMITS", LOW_LIMITS)
         yield OnDevice(request.getfixturevalue("cupy"))
-    _execute._programs.clear()
+    execute._cache.clear()
     _backend._backend_of.cache_clear()
 
 

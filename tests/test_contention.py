@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import cylos
-from cylos import _contention, _execute, _runtime
+from cylos import _runtime
+from cylos._engine import execute
+from cylos.cpu import _contention
 from tests.support.processes import output_of
 
 needs_openmp = pytest.mark.skipif(_runtime.openmp() is None, reason="a serial build")
@@ -67,7 +69,7 @@ def test_a_pause_holds_for_calls_of_one_size_until_the_count_is_set(
         cylos.mse_loss(np.ones(size), np.ones(size))
         return bool(records)
 
-    _execute._programs.clear()
+    execute._cache.clear()
     set_threads(2)
     records = []
     _contention.account_for(2**17).record(-1, 1)
@@ -84,7 +86,7 @@ def test_threads_that_share_one_core_are_seen_to_save_nothing():
 import os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 import numpy as np, cylos
-from cylos import _contention
+from cylos.cpu import _contention
 _contention.Account.record = lambda self, saved, stalled: print(saved < stalled / 2)
 cylos.set_num_threads(2)
 cylos.log_cosh_loss(np.ones(2**22), np.zeros(2**22))

@@ -36,4 +36,4 @@ def test_the_demo_reaches_scikit_learns_optimum(capsys):
 
 def test_the_polynomials_are_what_their_script_fits(capsys):
     runpy.run_path(str(ROOT / "tools/fit_polynomials.py"), run_name="__main__")
-    assert capsys.readouterr().out == (ROOT / "cylos/kernels/polynomials.pxi").read_text()
+    assert capsys.readouterr().out == (ROOT / "cylos/cpu/kernels/math/polynomials.pxi").read_text()

@@ -118,7 +118,7 @@ def test_bad_linear_call(changes, error, message):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: cylos.vmap(cylos.linear_cross_entropy), TypeError, "a loss of two arrays"),
+        (lambda: cylos.vmap(cylos.linear_cross_entropy), TypeError, "one without a linear layer"),
         (lambda: cylos.mse_loss(X[:, :1], X[:, 0]), ValueError, r"target.reshape\(input.shape\)"),
         (lambda: cylos.mse_loss(X, 0.0), ValueError, "does not broadcast"),
         (lambda: cylos.mse_loss(X.astype(np.longdouble), X), TypeError, "astype"),

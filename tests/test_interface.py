@@ -11,7 +11,7 @@ import pytest
 import cylos
 import cylos.boosting
 from benchmarks.catalogue import LOSSES
-from cylos._loss import Loss
+from cylos._losses.loss import Loss
 from tests.support.signatures import check_snapshot
 
 
@@ -26,17 +26,29 @@ def test_the_table_lists_every_loss():
 
 def test_signatures_and_help_show_each_losss_own_options(entry):
     own = {*entry.options, *entry.arrays, *(["axis"] if entry.has_axis else [])}
-    shared = {"input", "target", "reduction", "sample_weight", "check"}
+    shared = {"input", "target", "reduction", "reduce_axes", "sample_weight", "check"}
     for method, more in [
         (entry.loss, {"denominator", "out"}),
-        (entry.loss.grad, {"denominator", "out", "grad_output"}),
-        (entry.loss.value_and_grad, {"denominator", "out", "grad_output"}),
+        (entry.loss.grad, {"denominator", "out", "grad_output", "wrt"}),
+        (entry.loss.value_and_grad, {"denominator", "out", "grad_output", "wrt"}),
         (entry.loss.denominator, set()),
     ]:
         assert set(inspect.signature(method).parameters) == own | shared | more
     page = pydoc.render_doc(entry.loss, renderer=pydoc.plaintext)
     assert all(f"{name}=" in page for name in own)
     assert entry.loss.__doc__.splitlines()[0] in page
+
+
+def test_the_source_of_a_loss_is_its_definition(entry):
+    assert f"def {entry.name}(" in inspect.getsource(entry.loss)
+    assert inspect.getsource(cylos.vmap(entry.loss)) == inspect.getsource(entry.loss)
+
+
+def test_a_loss_and_its_methods_do_not_bind_as_attributes_of_a_class():
+    class Model:
+        loss, grad = cylos.mse_loss, cylos.mse_loss.grad
+
+    assert (Model().loss(3, 1), Model().grad(3, 1)) == (4, 4)
 
 
 def test_the_defaults_shown_are_the_ones_used(entry, rng):

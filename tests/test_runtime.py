@@ -10,7 +10,8 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import cylos
-from cylos import _cpu, _runtime, _threads
+from cylos import _runtime, _threads
+from cylos.cpu import _backend as cpu
 from tests.support import arrays
 from tests.support.processes import python
 
@@ -84,11 +85,11 @@ def test_container_quota(tmp_path, groups, files, cpus):
     assert _threads._quota(tmp_path) == cpus
 
 
-@pytest.mark.parametrize("level", ["", *_cpu.SIMD_LEVELS])
+@pytest.mark.parametrize("level", ["", *cpu.SIMD_LEVELS])
 def test_the_report_names_the_chosen_level(level):
     report = python("-m", "cylos", CYLOS_SIMD=level).stdout
     facts = dict(line.split(maxsplit=1) for line in report.splitlines())
-    assert facts["SIMD:"].startswith(level or _cpu.SIMD_LEVELS[-1])
+    assert facts["SIMD:"].startswith(level or cpu.SIMD_LEVELS[-1])
     assert facts["cylos:"] == cylos.__version__
     assert {"OpenMP:", "threads:", "GPU:"} <= set(facts)
 
@@ -96,7 +97,7 @@ def test_the_report_names_the_chosen_level(level):
 def test_a_level_that_the_processor_lacks_is_an_error():
     assert "CYLOS_SIMD is 'neon', expected" in python("-m", "cylos", CYLOS_SIMD="neon").stderr
     with pytest.raises(ImportError, match="supports: baseline, avx2"):
-        _cpu._choose_level(["baseline", "avx2"], "avx512")
+        cpu._choose_level(["baseline", "avx2"], "avx512")
 
 
 def test_a_source_tree_that_is_not_built_says_so(tmp_path):

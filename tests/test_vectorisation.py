@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from cylos import _cpu
+from cylos._declarations.formula import formulas
 from tests.support.disassembly import functions_of, innermost_loops, is_built_by_clang
 
 REGISTERS = {"baseline": "xmm", "avx2": "ymm", "avx512": "zmm"}
@@ -15,7 +15,7 @@ ARITHMETIC = r"v?(add|sub|mul|div|sqrt|max|min|u?comi|cmp\w*|fn?m(add|sub)\d+)"
 # The least number of loops that each function must have in full-width vectors. The formulas'
 # gradients alone are sometimes plain copies, so they are not counted on.
 HOT_LOOPS = {
-    "apply_formula": 2 * len(_cpu._kernels.FORMULAS),
+    **{f"sweep_{formula.name}": 2 for formula in formulas() if formula.arguments},
     "exponentiate": 3,
     "load_logits": 2,
     "store_scaled": 4,
@@ -49,11 +49,12 @@ def test_hot_loops_use_the_widest_vectors(level, c_type, name):
     assert sum(count(loop, packed) > 0 for loop in loops) >= HOT_LOOPS[name]
 
 
-def test_no_formula_has_a_scalar_loop_or_calls_a_function(level, c_type):
-    formulas = functions_of(level)["apply_formula", c_type]
-    assert not [text for _, text in formulas if re.match("call(?!.*stack_chk)", text)]
+@pytest.mark.parametrize("formula", formulas(), ids=lambda formula: formula.name)
+def test_no_formula_has_a_scalar_loop_or_calls_a_function(level, c_type, formula):
+    sweep = functions_of(level)[f"sweep_{formula.name}", c_type]
+    assert not [text for _, text in sweep if re.match("call(?!.*stack_chk)", text)]
     # A formula that branches leaves no innermost loop to look at, but cannot hide its arithmetic.
-    # Only what follows from the options is computed singly, before the loops.
+    # Only what follows from the options is computed singly, before each of the six loops.
     scalar = rf"{ARITHMETIC}s[sd] "
-    assert not [loop for loop in innermost_loops(formulas) if count(loop, scalar)]
-    assert count((text for _, text in formulas), scalar) <= 2 * len(_cpu._kernels.FORMULAS)
+    assert not [loop for loop in innermost_loops(sweep) if count(loop, scalar)]
+    assert count((text for _, text in sweep), scalar) <= 2 + 6 * len(formula.options)

@@ -1,6 +1,6 @@
 """Fit the polynomials behind the CPU kernels' exp and log, and print them as Cython.
 
-    python tools/fit_polynomials.py > cylos/kernels/polynomials.pxi
+    python tools/fit_polynomials.py > cylos/cpu/kernels/math/polynomials.pxi
 
 Each fit minimises the largest error that the polynomial causes in the function
 built on it, relative to that function's value, by the Remez exchange.

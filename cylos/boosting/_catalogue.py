@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cylos
-from cylos._loss import Common, Loss
-from cylos._options import shown
+from cylos._declarations.options import shown
+from cylos._losses.interface import Common
+from cylos._losses.loss import Loss
 from cylos.boosting import _recipes as recipes
 from cylos.boosting._multiclass import Softmax
 from cylos.boosting._recipes import WEIGHT_OPTIONS, Recipe

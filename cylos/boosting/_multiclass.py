@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cylos._arrays import Array
+from cylos._arrays.conversion import Array
 from cylos._softmax import softmax
 from cylos.boosting import _statistics as statistics
 from cylos.boosting._links import LOG_OF_NOTHING, finite_log

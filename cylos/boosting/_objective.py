@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 import cylos
-from cylos._arrays import Array
-from cylos._loss import Loss
+from cylos._arrays.conversion import Array
+from cylos._losses.loss import Loss
 from cylos.boosting._catalogue import Booster, choose_recipe, plain_options
 from cylos.boosting._samples import float_array, real_array, require, row_weights
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from cylos._arrays import Array
-from cylos._loss import SecondOrderLoss
+from cylos._arrays.conversion import Array
+from cylos._losses.loss import SecondOrderLoss
 from cylos.boosting import _statistics as statistics
 from cylos.boosting._links import LOG_OF_NOTHING, finite_log, sigmoid
 from cylos.boosting._samples import by_row, require

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cylos._arrays import Array
+from cylos._arrays.conversion import Array
 from cylos.boosting import _statistics as statistics
 from cylos.boosting._recipes import Recipe
 

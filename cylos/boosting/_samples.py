@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from cylos._arrays import Array, as_array
-from cylos._dtypes import is_real
+from cylos._arrays.conversion import Array, as_array
+from cylos._arrays.dtypes import is_real
 
 
 def real_array(name: str, value: object) -> Array:

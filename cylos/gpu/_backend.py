@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from cylos._arrays import Array, cupy_module
-from cylos._dtypes import Dtype
-from cylos._plan import Plan, Slot
-from cylos._results import RESULT_NAMES, argument_name
-from cylos._views import Shape
+from cylos._arrays.conversion import Array, cupy_module
+from cylos._arrays.dtypes import Dtype
+from cylos._arrays.views import Shape
+from cylos._planning.plan import Plan
+from cylos._planning.results import public_name
 from cylos.gpu._job import job_for, set_data
 from cylos.gpu._launches import Launch, Limits, launches_for
-from cylos.gpu._source import ENTRY, OPTIONS, Kernel
+from cylos.gpu._source import ENTRY, OPTIONS, ROLES, CudaKernel
 
 LIMITS = Limits()
 _SHARED_BYTES_WITHOUT_ASKING = 48 * 1024
@@ -29,10 +29,10 @@ def backend_for(arrays: Mapping[str, Array]) -> "Backend":
     places = {
         name: "the host" if isinstance(array, np.ndarray) else f"GPU {array.device.id}"
         for name, array in arrays.items()
-        if array.ndim or name in RESULT_NAMES or not isinstance(array, np.ndarray)
+        if array.ndim or public_name(name) == "out" or not isinstance(array, np.ndarray)
     }
     if len(set(places.values())) > 1:
-        found = ", ".join(f"{argument_name(name)} on {place}" for name, place in places.items())
+        found = ", ".join(f"{public_name(name)} on {place}" for name, place in places.items())
         raise TypeError(f"found {found}, expected all arrays on one device")
     return _backend_of(arrays[next(iter(places))].device.id)
 
@@ -42,7 +42,7 @@ class Backend:
 
     def __init__(self, device_id: int) -> None:
         self._cupy, self._device_id = cupy_module(), device_id
-        self._kernels: dict[Kernel, Any] = {}
+        self._kernels: dict[CudaKernel, Any] = {}
         # Half of a multiprocessor's shared memory, so that two blocks fit.
         half = self.device().attributes["MaxSharedMemoryPerMultiprocessor"] // 2
         shared_bytes = min(LIMITS.shared_bytes, half - _SHARED_BYTES_RESERVED)
@@ -91,21 +91,22 @@ class _Launcher:
         self._launches = launches_for(plan, backend.limits)
         # The caller never sees a mean's denominator, and may drop its value.
         is_reduced = plan.group_size != 1 or plan.groups == 1
-        totals = (Slot.DENOMINATOR, Slot.VALUE) if is_reduced else (Slot.DENOMINATOR,)
-        self._totals = [walk.name for walk in plan.walks if walk.slot in totals]
+        totals = ("denominator", "value") if is_reduced else ("denominator",)
+        self._totals = [plan.views[role].name for role in totals if role in plan.views]
+        self._arrays = {plan.kernel.roles.index(r): view.name for r, view in plan.views.items()}
 
     def __call__(
-        self, arrays: dict[str, Array], options: tuple[float, ...], check: bool
-    ) -> tuple[int, int] | None:
+        self, arrays: dict[str, Array], options: Mapping[str, float], check: bool
+    ) -> tuple[int, str] | None:
         """Run the plan. Only `check` makes this wait for the device, to learn of a bad value."""
         launches = self._launches
         if not launches:
             return None
-        job = self._job.copy()
-        job["options"][0, : len(options)] = options
+        job, kernel = self._job.copy(), self._plan.kernel
+        job["options"][0, : len(kernel.options)] = [options[name] for name in kernel.options]
         operands = job["operands"][0]
-        for walk in self._plan.walks:
-            set_data(operands[walk.slot], arrays[walk.name])
+        for position, name in self._arrays.items():
+            set_data(operands[position], arrays[name])
 
         # Each call takes its own working memory from the pool, so streams never share any.
         cupy, last = cupy_module(), launches[-1].fields
@@ -127,4 +128,5 @@ class _Launcher:
                 argument[name] = value
             self._backend.launch(launch, argument)
         complement = int(memory["fault"].get()) if check else 0
-        return divmod(2**64 - 1 - complement, len(Slot)) if complement else None
+        position, role = divmod(2**64 - 1 - complement, ROLES)
+        return (position, kernel.roles[role]) if complement else None

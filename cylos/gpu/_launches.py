@@ -6,18 +6,23 @@ Every choice depends on the plan and the device model alone, so results repeat b
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cylos._plan import WANTS_GRAD, WANTS_HESSIAN, WANTS_VALUE, Plan, Slot, Space, Walk
-from cylos.gpu._source import MOST_THREADS, Kernel
+from cylos._declarations.formula import Formula
+from cylos._declarations.kernel import COMMON_ROLES
+from cylos._planning.plan import Operand, Plan, Space
+from cylos.gpu._source import MOST_THREADS, CudaKernel
 
 WARP = 32
 PACK_BYTES = 16
 REDUCTION_BYTES = 256  # of shared memory
 _C_TYPES = {"float16": "__half", "bfloat16": "__nv_bfloat16", "float32": "float"}
-_FORMULAS = ("formulas", "formulas/regression", "formulas/binary", "formulas/likelihood")
-_ONE_PASS = {  # kernels over rows with a class id each, and their files
-    "softmax_backward": "softmax_backward",
-    "nll_of_ids": "nll",
-    "multi_margin_of_ids": "multi_margin",
+_PLAIN_ROLES = {"argument_0", "argument_1", "grad_0", "value", "grad_output", "denominator"}
+_GOALS = {
+    "softmax": "SOFTMAX",
+    "logsumexp": "SOFTMAX",
+    "log_softmax": "LOG_SOFTMAX",
+    "cross_entropy_of_ids": "IDS",
+    "adjusted_cross_entropy_of_ids": "ADJUSTED_IDS",
+    "cross_entropy_of_probabilities": "PROBABILITIES",
 }
 _MEASURE, _MERGE, _DIFFERENTIATE = range(3)
 
@@ -38,7 +43,7 @@ class Limits:
 
 
 class Launch(NamedTuple):
-    kernel: Kernel
+    kernel: CudaKernel
     grid: int
     block: int
     fields: dict[str, int]  # of the Job
@@ -53,23 +58,23 @@ def launches_for(plan: Plan, limits: Limits) -> list[Launch]:
     """Return the launches in order."""
     if plan.groups == 0:
         return []
-    walks = {walk.slot: walk for walk in plan.walks}
-    if plan.kernel in ("addcmul", "addcdiv"):
-        launches = [_arithmetic(plan, walks[Slot.VALUE], limits)]
-    elif plan.kernel in ("multilabel_margin", "listed_classes"):
-        launches = [_lists(plan, walks, limits)]
-    elif plan.kernel == "label_shares":
-        kernel = Kernel(("rows",), f"label_shares<{_c_type(plan, None)}>(job)")
-        launches = [_spread(plan, kernel, 1, limits.block, limits.packs_per_thread, limits)]
-    elif plan.kernel in _ONE_PASS:
-        launches = [_one_pass(plan, walks[Slot.INPUT], limits)]
-    elif plan.space.class_axis is not None:
-        launches = _over_classes(plan, walks[Slot.INPUT], limits)
-    else:
-        launches = [_elementwise(plan, walks, limits)]
+    match plan.kernel.name:
+        case _ if isinstance(plan.kernel, Formula):
+            launches = [_elementwise(plan, plan.kernel, limits)]
+        case "addcmul" | "addcdiv":
+            launches = [_arithmetic(plan, limits)]
+        case "multilabel_margin" | "listed_classes":
+            launches = [_lists(plan, limits)]
+        case "label_weights":
+            kernel = _over_rows(plan, (), f"label_weights<{_c_type(plan, None)}>(job)")
+            launches = [_spread(plan, kernel, 1, limits.block, limits.packs_per_thread, limits)]
+        case "nll" | "multi_margin" | "softmax_backward":
+            launches = [_one_pass(plan, limits)]
+        case _:
+            launches = _over_classes(plan, limits)
     for launch in launches:
         if launch.fields["sums"] and launch.fields["pieces"] > 1:
-            second_stage = Kernel((), "add_pieces(job)")
+            second_stage = CudaKernel(COMMON_ROLES, (), "add_pieces(job)")
             return [*launches, Launch(second_stage, plan.groups, limits.block, launch.fields)]
     return launches
 
@@ -82,13 +87,13 @@ def _power_of_two_from(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def _c_type(plan: Plan, walk: Walk | None) -> str:
+def _c_type(plan: Plan, operand: Operand | None) -> str:
     """Return the type that a kernel is specialised on. Integers are read as doubles."""
-    return "double" if plan.is_double else _C_TYPES[walk.dtype.name if walk else "float32"]
+    return "double" if plan.is_double else _C_TYPES[operand.dtype.name if operand else "float32"]
 
 
 def _spread(
-    plan: Plan, kernel: Kernel, team: int, block: int, items: int, limits: Limits
+    plan: Plan, kernel: CudaKernel, team: int, block: int, items: int, limits: Limits
 ) -> Launch:
     """Cut the plan's items into spans and pieces, with about `items` of them for each team."""
     spans, size = (1, plan.groups) if plan.group_size == 1 else (plan.groups, plan.group_size)
@@ -97,47 +102,51 @@ def _spread(
     crew = crew if crew <= WARP else block
     pieces = max(1, min(_ceil_div(teams * team, crew), limits.most_blocks // spans))
     blocks = _ceil_div(spans * pieces, block // crew)
-    sums = bool(plan.wants & WANTS_VALUE) and plan.group_size != 1
+    writes_value = "value" in plan.views
     fields = {"spans": spans, "span_size": size, "pieces": pieces, "blocks": blocks}
-    fields |= {"team": team, "crew": crew, "sums": sums}
+    fields |= {"team": team, "crew": crew, "writes_value": writes_value}
+    fields["sums"] = writes_value and plan.group_size != 1
     return Launch(kernel, min(blocks, limits.most_blocks), block, fields)
 
 
-def _in_strips(plan: Plan, kernel: Kernel, walk: Walk | None, limits: Limits) -> Launch:
-    pack = PACK_BYTES // walk.dtype.itemsize if walk else 1
+def _in_strips(plan: Plan, kernel: CudaKernel, operand: Operand | None, limits: Limits) -> Launch:
+    pack = PACK_BYTES // operand.dtype.itemsize if operand else 1
     return _spread(plan, kernel, 1, limits.block, pack * limits.packs_per_thread // 2, limits)
 
 
-def _elementwise(plan: Plan, walks: dict[Slot, Walk], limits: Limits) -> Launch:
-    varying = {Slot.WEIGHT, Slot.SAMPLE_WEIGHT, Slot.EXTRA, Slot.HESSIAN} & walks.keys()
+def _elementwise(plan: Plan, formula: Formula[...], limits: Limits) -> Launch:
+    operands = plan.operands
+    is_plain = _PLAIN_ROLES.issuperset(operands) and plan.summed_grad is None
     if plan.group_size == 1:  # every element has a scale of its own, unless they are all alike
-        scales = {Slot.GRAD_OUTPUT, Slot.DENOMINATOR} & walks.keys()
-        varying |= {slot for slot in scales if any(stride for _, stride in walks[slot].axes)}
-    input = walks.get(Slot.INPUT)
-    kernel = _elementwise_kernel(plan.kernel, _c_type(plan, input), is_plain=not varying)
-    return _in_strips(plan, kernel, input, limits)
-
-
-def _elementwise_kernel(formula: str, c_type: str, is_plain: bool) -> Kernel:
-    arguments = f"{c_type}, {str(is_plain).lower()}"
-    call = f"elementwise<{arguments}>(job, [](auto arguments) {{ return {formula}(arguments); }})"
+        scales = [operands[role] for role in ("grad_output", "denominator") if role in operands]
+        is_plain &= not any(stride for scale in scales for _, stride in scale.axes)
+    first = operands.get("argument_0")
+    c_type = _c_type(plan, first)
+    terms = f"[](const Job& job, auto x) {{ return formula_{formula.name}(job, x); }}"
+    call = f"elementwise<{c_type}, {str(is_plain).lower()}>(job, {terms})"
     # More resident threads keep more loads in flight, but leave each fewer registers.
-    resident = {"float": 4, "double": 2}.get(c_type, 3) if is_plain else 2
-    return Kernel((*_FORMULAS, "elementwise"), call, (Limits.block, resident))
+    bounds = Limits.block, {"float": 4, "double": 2}.get(c_type, 3) if is_plain else 2
+    kernel = CudaKernel(formula.roles, ("elementwise/driver",), call, bounds, formula)
+    return _in_strips(plan, kernel, first, limits)
 
 
-def _arithmetic(plan: Plan, result: Walk, limits: Limits) -> Launch:
-    divides = str(plan.kernel == "addcdiv").lower()
+def _arithmetic(plan: Plan, limits: Limits) -> Launch:
+    result, divides = plan.operands["result"], str(plan.kernel.name == "addcdiv").lower()
     if result.dtype.kind in "iu":
         call = "combine_integers(job)"
     elif result.dtype.kind == "c":
         call = f"combine_complexes<{_c_type(plan, None)}, {divides}>(job)"
     else:
         call = f"combine_reals<{_c_type(plan, result)}, {divides}>(job)"
-    return _in_strips(plan, Kernel(("arithmetic",), call), result, limits)
+    kernel = CudaKernel(plan.kernel.roles, ("elementwise/arithmetic",), call)
+    return _in_strips(plan, kernel, result, limits)
 
 
-def _team_for_rows(plan: Plan, input: Walk, limits: Limits) -> tuple[int, int]:
+def _over_rows(plan: Plan, files: tuple[str, ...], call: str) -> CudaKernel:
+    return CudaKernel(plan.kernel.roles, ("rows/rows", *files), call)
+
+
+def _team_for_rows(plan: Plan, input: Operand, limits: Limits) -> tuple[int, int]:
     """Return the threads for each row, and for each block."""
     rows_in_a_run, row_stride = input.axes[0]
     if abs(row_stride) < abs(input.class_stride) and rows_in_a_run >= WARP // 4:
@@ -150,16 +159,17 @@ def _team_for_rows(plan: Plan, input: Walk, limits: Limits) -> tuple[int, int]:
     return block, block
 
 
-def _one_pass(plan: Plan, input: Walk, limits: Limits) -> Launch:
+def _one_pass(plan: Plan, limits: Limits) -> Launch:
+    name, input = plan.kernel.name, plan.operands["input"]
     team, block = _team_for_rows(plan, input, limits)
-    if plan.kernel == "nll_of_ids" and not plan.wants & WANTS_GRAD:
+    if name == "nll" and not plan.has_derivatives:
         team, block = 1, limits.block  # only the label's score is read
-    kernel = Kernel(("rows", _ONE_PASS[plan.kernel]), f"{plan.kernel}<{_c_type(plan, input)}>(job)")
+    kernel = _over_rows(plan, (f"labelled/{name}",), f"{name}<{_c_type(plan, input)}>(job)")
     return _spread(plan, kernel, team, block, 1, limits)
 
 
-def _over_classes(plan: Plan, input: Walk, limits: Limits) -> list[Launch]:
-    c_type, rows = _c_type(plan, input), plan.groups * plan.group_size
+def _over_classes(plan: Plan, limits: Limits) -> list[Launch]:
+    input, rows = plan.operands["input"], plan.groups * plan.group_size
     team, block = _team_for_rows(plan, input, limits)
     shortest = limits.shortest_segment * (1 if team == 1 else 8)
     wanted = limits.busy_threads // max(rows * team, 1)
@@ -172,28 +182,20 @@ def _over_classes(plan: Plan, input: Walk, limits: Limits) -> list[Launch]:
     cached = min(packs, room) if team > WARP else 0
     shared_bytes = REDUCTION_BYTES + cached * PACK_BYTES * block
 
-    is_adjusted = plan.has_options or plan.wants & WANTS_HESSIAN
-    goal = {
-        "softmax": "SOFTMAX",
-        "logsumexp": "SOFTMAX",
-        "log_softmax": "LOG_SOFTMAX",
-        "cross_entropy_of_ids": "ADJUSTED_IDS" if is_adjusted else "IDS",
-        "cross_entropy_of_probabilities": "PROBABILITIES",
-    }[plan.kernel]
-    kernel = _class_kernel(c_type, goal, is_split=segments > 1 and rows > 0)
+    kernel = _class_kernel(plan, is_split=segments > 1 and rows > 0)
     if segments == 1 or rows == 0:
         launch = _spread(plan, kernel, team, block, 1, limits)
         return [launch.with_fields(cached_packs=cached)._replace(shared_bytes=shared_bytes)]
 
     every_segment = Space((rows * segments,), kept=(0,))
     by_segment = _spread(replace(plan, space=every_segment), kernel, team, block, 1, limits)
-    by_segment = by_segment.with_fields(wants=plan.wants & ~WANTS_VALUE)
+    by_segment = by_segment.with_fields(writes_value=False)
     rounds = [
         by_segment.with_fields(round=_MEASURE, cached_packs=cached)._replace(
             shared_bytes=shared_bytes
         ),
         _spread(plan, kernel, 1, limits.block, 1, limits).with_fields(round=_MERGE),
-        *[by_segment.with_fields(round=_DIFFERENTIATE)] * bool(plan.wants & WANTS_GRAD),
+        *[by_segment.with_fields(round=_DIFFERENTIATE)] * plan.has_derivatives,
     ]
     scratch_bytes = rows * segments * 4 * (8 if plan.is_double else 4)
     return [
@@ -204,19 +206,24 @@ def _over_classes(plan: Plan, input: Walk, limits: Limits) -> list[Launch]:
     ]
 
 
-def _class_kernel(c_type: str, goal: str, is_split: bool) -> Kernel:
+def _class_kernel(plan: Plan, is_split: bool) -> CudaKernel:
+    c_type, goal = _c_type(plan, plan.operands["input"]), _GOALS[plan.kernel.name]
+    if goal == "IDS" and "hessian" in plan.views:
+        goal = "ADJUSTED_IDS"
     call = f"{'split' if is_split else 'whole'}_rows<{c_type}, {goal}>(job)"
     # With two blocks to a multiprocessor, one loads its row while the other computes.
     is_light = goal in ("SOFTMAX", "LOG_SOFTMAX", "IDS") and c_type != "double" and not is_split
-    return Kernel(("rows", "cross_entropy"), call, (MOST_THREADS, 2 if is_light else 1))
+    kernel = _over_rows(plan, ("cross_entropy/cross_entropy",), call)
+    return kernel._replace(bounds=(MOST_THREADS, 2 if is_light else 1))
 
 
-def _lists(plan: Plan, walks: dict[Slot, Walk], limits: Limits) -> Launch:
+def _lists(plan: Plan, limits: Limits) -> Launch:
     call = "listed_classes(job)"
-    if plan.kernel == "multilabel_margin":
-        call = f"multilabel_margin<{_c_type(plan, walks[Slot.INPUT])}>(job)"
+    if plan.kernel.name == "multilabel_margin":
+        call = f"multilabel_margin<{_c_type(plan, plan.operands['input'])}>(job)"
+    kernel = _over_rows(plan, ("multilabel/multilabel",), call)
     block = min(max(_power_of_two_from(plan.classes // 4), WARP), limits.block)
-    launch = _spread(plan, Kernel(("rows", "multilabel"), call), block, block, 1, limits)
+    launch = _spread(plan, kernel, block, block, 1, limits)
     size = PACK_BYTES * plan.classes  # a score and two counts for each class
     if REDUCTION_BYTES + size <= limits.shared_bytes:
         return launch._replace(shared_bytes=REDUCTION_BYTES + size)

@@ -1,30 +1,71 @@
-"""The CUDA source of each kernel."""
+"""The CUDA source of each kernel: constants from its declaration, files, and an entry point."""
 
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-KERNELS = Path(__file__).with_name("kernels")
+from cylos._arrays import dtypes
+from cylos._declarations.formula import MAX_ARGUMENTS, Formula, hand_written_kernels
+from cylos._declarations.kernel import (
+    KERNELS,
+    MAX_OPERANDS,
+    MAX_OPTIONS,
+    option_positions,
+    roles_of,
+)
+from cylos._tracing.printing import CUDA, statements
+
+FOLDER = Path(__file__).with_name("kernels")
 OPTIONS = ("--std=c++17",)
 ENTRY = "cylos_kernel"
 MOST_THREADS = 512
+# A job holds only its kernel's operands. Every other role has one last place, which stays empty.
+ROLES = MAX_OPERANDS + 1
+
+_CORE = ("math/functions", "core/job", "core/operands", "core/teams")
 
 
-class Kernel(NamedTuple):
+class CudaKernel(NamedTuple):
+    roles: tuple[str, ...]
     files: tuple[str, ...]
     call: str  # a statement that uses `job`
     # Its most threads to a block, and how many such blocks its registers must leave room for.
     bounds: tuple[int, int] = (MOST_THREADS, 1)
+    formula: Formula[...] | None = None
 
     @property
     def source(self) -> str:
         # Files are joined, since CuPy's cache would not notice a change in one that is included.
         bounds = f"__launch_bounds__{self.bounds}"
         head = f'extern "C" __global__ void {bounds} {ENTRY}(const __grid_constant__ Job job)'
-        files = map(_text_of, ("job", "operands", "teams", *self.files))
-        return "".join([*files, f'#line 1 "entry"\n{head} {{ {self.call}; }}\n'])
+        parts = [_constants(self.roles), *map(_text_of, (*_CORE, *self.files)), '#line 1 "entry"\n']
+        parts += [formula_source(self.formula)] if self.formula else []
+        return "".join([*parts, f"{head} {{ {self.call}; }}\n"])
+
+
+def formula_source(formula: Formula[...]) -> str:
+    lines, outputs = statements(formula.trace(), CUDA)
+    body = "\n    ".join([*lines, f"return {{{', '.join(outputs)}}};"])
+    head = f"Terms<real> formula_{formula.name}(const Job& job, Arguments<real> arguments)"
+    return f"template <class real> INLINE {head} {{\n    {body}\n}}\n"
+
+
+def _constants(own_roles: tuple[str, ...]) -> str:
+    roles = dict.fromkeys(roles_of(KERNELS.values()), ROLES - 1)
+    roles |= {role: i for i, role in enumerate(own_roles)}
+    sizes = {"roles": ROLES, "max_options": MAX_OPTIONS, "max_arguments": MAX_ARGUMENTS}
+    enums = {
+        "Role": roles,
+        "Option": option_positions(hand_written_kernels()),
+        "Dtype": {name: i for i, name in enumerate([*dtypes.NAMES, "dtypes"])},
+        "Size": sizes,
+    }
+    return "".join(
+        f"enum {kind} {{ {', '.join(f'{name.upper()} = {n}' for name, n in members.items())} }};\n"
+        for kind, members in enums.items()
+    )
 
 
 @cache
 def _text_of(name: str) -> str:
-    return f'#line 1 "{name}.cuh"\n{(KERNELS / f"{name}.cuh").read_text()}'
+    return f'#line 1 "{name}.cuh"\n{(FOLDER / f"{name}.cuh").read_text()}'

@@ -10,8 +10,8 @@ import torch
 from torch import SymFloat, SymInt, Tensor
 from torch.overrides import is_tensor_like
 
-from cylos import _options
-from cylos._evaluate import REDUCTIONS
+from cylos._declarations import options
+from cylos._declarations.operator import REDUCTIONS
 from cylos.torch._catalogue import Entry
 
 
@@ -58,20 +58,20 @@ def _converted(name: str, type_: str, value: Any) -> Any:
 def _real(name: str, value: Any) -> Any:
     if isinstance(value, SymFloat | SymInt):
         return value
-    return float(value) if isinstance(value, Fraction) else _options.real_number(name, value)
+    return float(value) if isinstance(value, Fraction) else options.real_number(name, value)
 
 
 def _integer(name: str, value: Any) -> Any:
     if isinstance(value, SymInt):
         return value
-    integer = value if type(value) is int else _options.whole_number(name, value)
+    integer = value if type(value) is int else options.whole_number(name, value)
     if not -(2**63) <= integer < 2**63:
-        raise ValueError(f"{name} is {_options.shown(integer)}, expected a value that int64 holds")
+        raise ValueError(f"{name} is {options.shown(integer)}, expected a value that int64 holds")
     return integer
 
 
 def _flag(name: str, value: Any) -> bool:
-    return bool(value) if value is None or isinstance(value, int) else _options.flag(name, value)
+    return bool(value) if value is None or isinstance(value, int) else options.flag(name, value)
 
 
 # For each of the schemas' types, the Python types that need no second look.
@@ -89,5 +89,5 @@ _CONVERSIONS: dict[str, Callable[[str, Any], Any]] = {
     "float": _real,
     "int": _integer,
     "bool": _flag,
-    "str": lambda name, value: _options.choice(name, value, REDUCTIONS),
+    "str": lambda name, value: options.choice(name, value, REDUCTIONS),
 }

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import cylos
-from cylos._arrays import Array
+from cylos._arrays.conversion import Array
 from cylos.torch import _backports
 
 _SCHEMA_TYPES = {
@@ -45,7 +45,7 @@ class Entry:
         self.name: str = loss.__name__
         self.dtype_from = dtype_from.split()  # what PyTorch promotes to get its result's dtype
 
-        *own, _ = inspect.signature(type(loss)._define).parameters.values()
+        *own, _ = inspect.signature(loss._interface.definition).parameters.values()
         self.types = {p.name: _SCHEMA_TYPES[p.annotation] for p in own} | _COMMON_TYPES
         self.defaults = {p.name: p.default for p in inspect.signature(loss).parameters.values()}
         self.tensors = [name for name, type_ in self.types.items() if type_.startswith("Tensor")]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import cylos
-from cylos import _cpu
+from cylos.cpu import _backend as cpu
 from stress.accuracy import report
 from stress.accuracy.halves import ROUNDINGS, count_misrounded
 from stress.accuracy.helpers import helpers
@@ -30,9 +30,9 @@ Outcome = tuple[str, bool]  # rows of a table, and whether they keep their bound
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m stress.accuracy", description=__doc__)
-    add, levels = parser.add_argument, {"nargs": "+", "choices": _cpu.SIMD_LEVELS}
+    add, levels = parser.add_argument, {"nargs": "+", "choices": cpu.SIMD_LEVELS}
     add("pattern", nargs="?", default="", help="a regular expression, sought in 'float32 l1_loss'")
-    add("--levels", **levels, default=_cpu.SIMD_LEVELS)
+    add("--levels", **levels, default=cpu.SIMD_LEVELS)
     add("--exhaustive", **levels, help="the levels that take every float32; by default the last")
     add("--stride", type=int, help="take every Nth float32, and by default exhaust no level")
     add("--samples", type=int, default=2**21, help="of float64, for each function")
@@ -42,7 +42,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
 
 def effort_of(arguments: argparse.Namespace) -> Effort:
     exhaustive = arguments.exhaustive or ([] if arguments.stride else arguments.levels[-1:])
-    levels = [level for level in _cpu.SIMD_LEVELS if level in arguments.levels + exhaustive]
+    levels = [level for level in cpu.SIMD_LEVELS if level in arguments.levels + exhaustive]
     return Effort(levels, exhaustive, arguments.stride or STRIDE, arguments.samples)
 
 

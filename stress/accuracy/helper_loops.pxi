@@ -9,17 +9,6 @@ cdef inline real lifted_exp_lowered(real x) noexcept nogil:
     return lowered(lifted_exp(x))
 
 
-cdef inline real tanh_alone(real x) noexcept nogil:
-    cdef real slope
-    return tanh_and_slope(x, &slope)
-
-
-cdef inline real slope_alone(real x) noexcept nogil:
-    cdef real slope
-    tanh_and_slope(x, &slope)
-    return slope
-
-
 cdef inline real log_normal_alone(real x) noexcept nogil:
     return log_normal(x, <real>0)
 
@@ -43,10 +32,10 @@ cdef int choose_loop(str name, const real* x, real* out, index count) except -1:
         loop(expm1_nonpositive[real], x, out, count)
     elif name == "exp_any":
         loop(exp_any[real], x, out, count)
-    elif name == "tanh_and_slope, tanh":
-        loop(tanh_alone[real], x, out, count)
-    elif name == "tanh_and_slope, slope":
-        loop(slope_alone[real], x, out, count)
+    elif name == "tanh_any":
+        loop(tanh_any[real], x, out, count)
+    elif name == "sech_squared":
+        loop(sech_squared[real], x, out, count)
     elif name == "log1p_near_zero":
         loop(log1p_near_zero[real], x, out, count)
     elif name == "log1p_to_one":

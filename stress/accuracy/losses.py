@@ -12,7 +12,8 @@ from torch.nn import functional
 
 import cylos
 from benchmarks.torch_ports import PORTS
-from cylos import _cpu, _execute
+from cylos._engine import execute
+from cylos.cpu import _backend as cpu
 from stress.accuracy.subject import Case, Exact, Subject
 from tests.support import formulas
 
@@ -20,7 +21,7 @@ _PROGRAMS: dict[str, dict] = defaultdict(dict)  # a cached program belongs to on
 
 
 def use_level(level: str) -> None:
-    _cpu._kernels, _execute._programs = import_module(f"cylos._kernels_{level}"), _PROGRAMS[level]
+    cpu._kernels, execute._cache = import_module(f"cylos._kernels_{level}"), _PROGRAMS[level]
 
 
 @lru_cache(maxsize=4)

@@ -2,10 +2,10 @@
 
 cimport numpy as cnp
 
-include "../../cylos/kernels/job.pxi"
-include "../../cylos/kernels/bits.pxi"
-include "../../cylos/kernels/polynomials.pxi"
-include "../../cylos/kernels/math.pxi"
+include "../../cylos/cpu/kernels/math/types.pxi"
+include "../../cylos/cpu/kernels/math/bits.pxi"
+include "../../cylos/cpu/kernels/math/polynomials.pxi"
+include "../../cylos/cpu/kernels/math/functions.pxi"
 
 include "helper_loops.pxi"
 include "deviations.pxi"

@@ -6,7 +6,7 @@ eps, which two more exact results confirm. A run with a kink fails that, and has
 
 import numpy as np
 
-from cylos import _cpu
+from cylos.cpu import _backend as cpu
 from stress.accuracy.building import probe
 from stress.accuracy.errors import overflow_of, unit_of_error
 from stress.accuracy.subject import Exact
@@ -41,7 +41,7 @@ class Screen:
         self._deviations = np.empty(len(self.cubics))
 
     def compare(self, runs: slice, found: np.ndarray) -> None:
-        probe(_cpu.SIMD_LEVEL).find_deviations(found, self.cubics[runs], self._deviations[runs])
+        probe(cpu.SIMD_LEVEL).find_deviations(found, self.cubics[runs], self._deviations[runs])
 
     def caps(self) -> np.ndarray:
         """For each run, a number of eps that no error in its last comparison exceeds."""

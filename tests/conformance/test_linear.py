@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cylos
-from cylos import _chunked_logits
+from cylos._losses import chunked_logits
 from tests.support import arrays
 from tests.support.reference import expected
 
@@ -27,9 +27,9 @@ OPTIONS = {
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(_chunked_logits, "_SMALL_BYTES", 1)
-    monkeypatch.setattr(_chunked_logits, "_BLOCK_BYTES", 1)
-    monkeypatch.setattr(_chunked_logits, "_ENOUGH_ROWS", 4)
+    monkeypatch.setattr(chunked_logits, "_SMALL_BYTES", 1)
+    monkeypatch.setattr(chunked_logits, "_BLOCK_BYTES", 1)
+    monkeypatch.setattr(chunked_logits, "_ENOUGH_ROWS", 4)
 
 
 def layer(rng, samples):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cylos
-from cylos._plan import Slot
+from cylos._declarations.kernel import COMMON_ROLES
 from cylos.gpu import _backend
 from tests.conformance.test_regimes import CLASS_REGIMES, class_problem
 from tests.support.cuda_on_host import fake_cupy
@@ -118,7 +118,7 @@ def test_a_captured_call_keeps_the_memory_that_its_caller_never_sees(
     addresses = set()
 
     def note(self, launch, job):
-        totals = job["operands"][0, [Slot.DENOMINATOR, Slot.VALUE]]["data"]
+        totals = job["operands"][0, [*map(COMMON_ROLES.index, ["denominator", "value"])]]["data"]
         addresses.update(map(int, [*totals, *job["piece_sums"], *job["scratch"]]))
 
     monkeypatch.setattr(_backend.Backend, "launch", note)

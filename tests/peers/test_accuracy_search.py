@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import cylos
-from cylos import _cpu, _execute
+from cylos._engine import execute
+from cylos.cpu import _backend as cpu
 from stress.accuracy.__main__ import main
 from stress.accuracy.errors import errors_in_eps
 from stress.accuracy.losses import loss
@@ -18,10 +19,10 @@ LARGEST, TINY = np.finfo(np.float32).max, np.finfo(np.float32).tiny
 @pytest.fixture
 def run(monkeypatch, set_threads):
     """Run the search briefly, and undo its choice of level and threads afterwards."""
-    monkeypatch.setattr(_cpu, "_kernels", _cpu._kernels)
-    monkeypatch.setattr(_execute, "_programs", {})
+    monkeypatch.setattr(cpu, "_kernels", cpu._kernels)
+    monkeypatch.setattr(execute, "_cache", {})
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
-    brief = ["--stride", "1000003", "--samples", "512", "--levels", _cpu.SIMD_LEVEL]
+    brief = ["--stride", "1000003", "--samples", "512", "--levels", cpu.SIMD_LEVEL]
     return lambda pattern: main([pattern, *brief])
 
 

@@ -14,7 +14,7 @@ from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 
 import cylos
-from cylos._loss import SecondOrderLoss
+from cylos._losses.loss import SecondOrderLoss
 from cylos.boosting import LightGBMObjective, XGBoostObjective
 from tests.support.pages import ROOT, run_page
 

@@ -14,7 +14,7 @@ from dask.distributed import Client, LocalCluster
 
 import cylos
 from benchmarks.catalogue import LOSSES
-from cylos._dask import _tasks
+from cylos._dask import tasks
 from tests.support.pages import ROOT, run_page
 from tests.support.processes import output_of, python
 from tests.support.reference import expected
@@ -215,7 +215,7 @@ def test_no_private_module_of_dask_is_needed():
     script = """
 import sys, dask.array as da, cylos
 sys.modules["dask._task_spec"], kept = None, sys.modules["dask._task_spec"]
-import cylos._dask._graphs
+import cylos._dask.graphs
 sys.modules["dask._task_spec"] = kept  # for Dask itself
 print(cylos.mse_loss.grad(da.ones(2), [0, 0], weight=da.ones(2)).compute())
 """
@@ -275,7 +275,7 @@ def test_a_bad_label_comes_back_from_a_worker(scheduler):
 
 
 def test_a_task_limits_only_its_own_thread(monkeypatch, set_threads):
-    execute, counts = _tasks.execute, []
+    execute, counts = tasks.execute, []
 
     def spy(*args, **keywords):
         inside = cylos.get_num_threads()
@@ -283,7 +283,7 @@ def test_a_task_limits_only_its_own_thread(monkeypatch, set_threads):
             counts.append((inside, other.submit(cylos.get_num_threads).result()))
         execute(*args, **keywords)
 
-    monkeypatch.setattr(_tasks, "execute", spy)
+    monkeypatch.setattr(tasks, "execute", spy)
     set_threads(3)
     for scheduler in "threads", "sync":
         cylos.mse_loss(da.ones(4, chunks=2), np.ones(4)).compute(scheduler=scheduler)

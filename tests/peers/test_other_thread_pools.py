@@ -2,7 +2,7 @@
 
 import pytest
 
-from cylos import _cpu
+from cylos.cpu import _backend as cpu
 from tests.support.processes import output_of
 from tests.support.workload import digests_of_every_operator
 
@@ -34,5 +34,5 @@ print(*digests_of_every_operator())
 
 @pytest.mark.parametrize("start", [PEERS + OURS, OURS + PEERS], ids=["peers first", "cylos first"])
 def test_the_same_bits_before_and_after_a_fork(start):
-    lines = output_of(start + BOTH, CYLOS_SIMD=_cpu.SIMD_LEVEL).splitlines()
+    lines = output_of(start + BOTH, CYLOS_SIMD=cpu.SIMD_LEVEL).splitlines()
     assert [line.split() for line in lines] == [digests_of_every_operator()] * 2

@@ -5,9 +5,9 @@ from tests.support.processes import output_of
 
 def test_eight_threads_with_more_layouts_than_the_cache_holds():
     script = """
-from cylos import _execute
+from cylos._engine import execute
 from tests.support.workload import check_eight_threads, mixed_calls
-check_eight_threads(mixed_calls(_execute._MOST_PROGRAMS + 100, threaded_one_in=6), rounds=2)
+check_eight_threads(mixed_calls(execute._MOST_CACHED + 100, threaded_one_in=6), rounds=2)
 print("same")
 """
     assert output_of(script) == "same\n"

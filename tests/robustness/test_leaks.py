@@ -2,12 +2,12 @@
 
 import tracemalloc
 
-from cylos import _execute
+from cylos._engine import execute
 from tests.support.leaks import good_and_bad_calls, make, reference_counts
 
 
 def test_memory_and_reference_counts_stay_level():
-    _execute._programs.clear()  # so that it does not fill up part of the way through
+    execute._cache.clear()  # so that it does not fill up part of the way through
     calls, rounds = good_and_bad_calls(), 4
     make(calls, len(calls))
     tracemalloc.start()  # it sees NumPy's and the kernels' memory too

@@ -1,36 +1,31 @@
 """Every GPU kernel that some call can lead to."""
 
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
 
-from cylos import _cpu
-from cylos._plan import WANTS_GRAD, WANTS_VALUE, Plan, Slot, Space, Walk
+from cylos._arrays.views import View
+from cylos._declarations.formula import Formula
+from cylos._declarations.kernel import KERNELS
+from cylos._planning.plan import Plan, Space
 from cylos.gpu._launches import Limits, launches_for
 from tests.support.arrays import FLOATS
 
-OVER_ROWS = [name for name in _cpu._kernels.DRIVERS if not name.startswith("addc")]
+OTHER_DTYPES = [np.dtype(t) for t in (np.int8, np.complex64, np.complex128)]
 
 
 def every_kernel():
-    """Plan each of the CPU's kernels for the GPU, in every way that changes the choice."""
-    formulas = _cpu._kernels.FORMULAS
-    others = [np.dtype(t) for t in (np.int8, np.complex64, np.complex128)]
-    cases = [
-        *product(formulas + OVER_ROWS, FLOATS),
-        *product(["addcmul", "addcdiv"], FLOATS + others),
-    ]
-    kernels = set()
-    for (name, dtype), rows, weighted, smooths in product(cases, [2, 2**20], [0, 1], [0, 1]):
-        slots = [Slot.INPUT] * (name != "one") + [Slot.VALUE] + [Slot.WEIGHT] * weighted
-        slots += [Slot.EXTRA] * name.startswith("pos_weighted")
-        walks = tuple(
-            Walk("", slot, dtype, ((rows, 2**20),), dtype.itemsize, None) for slot in slots
-        )
-        space = Space((rows, 2**16), (), (0,), 1 if name in OVER_ROWS else None)
-        plan = Plan(name, WANTS_VALUE | WANTS_GRAD, dtype in (float, complex), space, walks)
-        kernels |= {
-            launch.kernel for launch in launches_for(replace(plan, has_options=smooths), Limits())
-        }
-    return sorted(kernels)
+    """Plan each declared kernel for the GPU, in every way that changes the choice."""
+    found = set()
+    for kernel in KERNELS.values():
+        is_update, is_formula = kernel.name.startswith("addc"), isinstance(kernel, Formula)
+        roles = [*map(kernel.role_of, kernel.arguments)] if is_formula else ["input", "result"]
+        for dtype, rows, optional in product(
+            FLOATS + OTHER_DTYPES * is_update, [2, 2**20], [[], ["hessian"]]
+        ):
+            view = View("", dtype, (rows, 2**16), (2**20, dtype.itemsize), (0, 1))
+            space = Space(view.shape, (), (0,), None if is_formula or is_update else 1)
+            views = dict.fromkeys(["value", *roles, *optional], view)
+            plan = Plan(kernel, dtype in (float, complex), space, views)
+            found |= {launch.kernel for launch in launches_for(plan, Limits())}
+    return sorted(found, key=lambda kernel: (kernel.call, kernel.roles))

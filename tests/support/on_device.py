@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 
 import cylos
-from cylos._loss import Loss
+from cylos._losses.loss import Loss
 from cylos.gpu._launches import Limits
 
 # With these, the tests' small inputs reach every regime.

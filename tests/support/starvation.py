@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import cylos
-from cylos import _cpu
+from cylos.cpu import _backend as cpu
 from tests.support import arrays
 from tests.support.operators import OPERATORS, flat, random_call
 
@@ -34,7 +34,7 @@ class _Saboteur:
 
     def __init__(self):
         self.steps_left, self.allocation = -1, 0
-        self._launcher, _cpu.launcher, _cpu.empty = _cpu.launcher, self.launcher, self.empty
+        self._launcher, cpu.launcher, cpu.empty = cpu.launcher, self.launcher, self.empty
 
     def _is_due(self):
         self.steps_left -= 1

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from benchmarks.catalogue import LOSSES
-from cylos._loss import Loss
-from cylos._plan import WANTS_GRAD, WANTS_VALUE
+from cylos._losses.loss import Loss
 
 
 @pytest.fixture(autouse=True)
@@ -27,12 +26,12 @@ def compiled():
 @pytest.fixture
 def passes(monkeypatch):
     """The list of what each kernel call has computed."""
-    names = {WANTS_VALUE: "value", WANTS_GRAD: "grad", WANTS_VALUE | WANTS_GRAD: "both"}
     record, evaluate = [], Loss._evaluate
 
-    def recording(request, batching, wants):
-        record.append(names[wants])
-        return evaluate(request, batching, wants)
+    def recording(self, request):
+        kinds = {"value" if name == "value" else "grad" for name in request.query.results}
+        record.append("both" if len(kinds) == 2 else kinds.pop())
+        return evaluate(self, request)
 
-    monkeypatch.setattr(Loss, "_evaluate", staticmethod(recording))
+    monkeypatch.setattr(Loss, "_evaluate", recording)
     return record

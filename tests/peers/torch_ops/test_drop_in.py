@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import cylos.torch
 from benchmarks.catalogue import LOSSES
-from cylos._loss import Loss
+from cylos._losses.loss import Loss
 from cylos.torch import cross_entropy, mse_loss
 from tests.peers.torch_ops.support import (
     REDUCTIONS,

@@ -145,6 +145,10 @@ def any(array, axis):
     return asarray(array._host.any(axis))
 
 
+def sum(array, axis):
+    return asarray(array._host.sum(axis))
+
+
 def broadcast_to(array, shape):
     return array._like(np.broadcast_to(array._host, shape))
 

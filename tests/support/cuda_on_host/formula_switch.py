@@ -1,4 +1,4 @@
-"""One build for all kernels that differ only in the formula that their entry names.
+"""One build for all kernels that differ only in their formula.
 
 Each build takes seconds, and there are eight kernels for each formula.
 """
@@ -6,25 +6,28 @@ Each build takes seconds, and there are eight kernels for each formula.
 import re
 from functools import cache
 
-_CALL = re.compile(r"return (\w+)\(arguments\);")
-_DEFINITION = re.compile(r"^FORMULA (\w+)\(Arguments<real> \w+\)", re.MULTILINE)
-_ENTRY = '#line 1 "entry"'
+from cylos._declarations.formula import formulas
+from cylos.gpu._source import formula_source
+
+_CALL = re.compile(r"return formula_(\w+)\(job, x\);")
 
 
 @cache
 def share_among_formulas(source):
     """Return a source that takes its formula from host_choice(), and this kernel's choice."""
-    files, marker, entry = source.partition(_ENTRY)
-    call = _CALL.search(entry)
+    call = _CALL.search(source)
     if call is None:
         return source, 0
-    names = _DEFINITION.findall(files)
-    cases = " ".join(f"case {i}: return {name}(a);" for i, name in enumerate(names))
+    names = [formula.name for formula in formulas()]
+    cases = " ".join(f"case {i}: return formula_{name}(job, x);" for i, name in enumerate(names))
     switch = f"""
-template <class real> __attribute__((noinline)) Terms<real> chosen(Arguments<real> a) {{
+template <class real> __attribute__((noinline))
+Terms<real> chosen(const Job& job, Arguments<real> x) {{
     switch (host_choice()) {{ {cases} }}
     __builtin_trap();
 }}
 """
-    entry = _CALL.sub("return chosen(arguments);", entry)
-    return files + switch + marker + entry, names.index(call[1])
+    choice, texts = names.index(call[1]), [formula_source(formula) for formula in formulas()]
+    shared = _CALL.sub("return chosen(job, x);", source)
+    assert texts[choice] in shared
+    return shared.replace(texts[choice], "".join(texts) + switch), choice

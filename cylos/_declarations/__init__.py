@@ -1,0 +1,1 @@
+"""What operators and kernels take and return, by name."""

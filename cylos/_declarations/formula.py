@@ -1,0 +1,73 @@
+"""Elementwise kernels, each written once as a Python function of one element.
+
+The function's positional parameters are arrays, and its keyword-only ones are options. It runs on
+symbols when kernels are made, and never during a call. Let NaN reach the loss and the gradients,
+since that is how a value out of range spoils its sample.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Generic, NamedTuple, ParamSpec
+
+from cylos._declarations.kernel import KERNELS, Kernel, grad_of
+from cylos._tracing.program import Program, Real, Traced, program_for
+
+P = ParamSpec("P")
+
+MAX_ARGUMENTS = 3
+# One driver serves every formula, so it knows their arrays by number.
+ARGUMENT_ROLES = tuple(f"argument_{i}" for i in range(MAX_ARGUMENTS))
+GRAD_ROLES = tuple(f"grad_{i}" for i in range(MAX_ARGUMENTS))
+
+
+class Terms(NamedTuple):
+    """One element's results. Derivatives are written by hand, since the tails depend on how."""
+
+    loss: Real
+    grads: Mapping[str, Real]  # by argument
+    hessian: Real = 0  # by the first argument, twice
+
+
+class Formula(Kernel, Generic[P]):
+    """Decorates the function, which other formulas can still call."""
+
+    def __init__(self, function: Callable[P, Terms]) -> None:
+        self.__wrapped__ = function
+        signature = inspect.getfullargspec(function)
+        self.arguments = tuple(signature.args)
+        if len(self.arguments) > MAX_ARGUMENTS:
+            raise ValueError(f"a formula takes {self.arguments}, expected {MAX_ARGUMENTS} at most")
+        self._roles = dict(zip(self.arguments, ARGUMENT_ROLES, strict=False))
+        self._roles |= dict(zip(map(grad_of, self.arguments), GRAD_ROLES, strict=False))
+        super().__init__(
+            function.__name__,
+            reads=(*ARGUMENT_ROLES, "weight"),
+            writes=(*GRAD_ROLES, "hessian"),
+            options=signature.kwonlyargs,
+        )
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Terms:
+        return self.__wrapped__(*args, **kwargs)
+
+    def role_of(self, name: str) -> str:
+        return self._roles.get(name, name)
+
+    def trace(self) -> Program:
+        """Return a program whose outputs are the loss, MAX_ARGUMENTS gradients and the Hessian."""
+        function: Callable[..., Terms] = self.__wrapped__
+        loss, grads, hessian = function(
+            *(Traced("argument", i) for i in range(len(self.arguments))),
+            **{name: Traced("option", i) for i, name in enumerate(self.options)},
+        )
+        in_order: list[Real] = [0] * MAX_ARGUMENTS
+        for name, grad in grads.items():
+            in_order[self.arguments.index(name)] = grad
+        return program_for([loss, *in_order, hessian])
+
+
+def formulas() -> list[Formula[...]]:
+    return [kernel for kernel in KERNELS.values() if isinstance(kernel, Formula)]
+
+
+def hand_written_kernels() -> list[Kernel]:
+    return [kernel for kernel in KERNELS.values() if not isinstance(kernel, Formula)]

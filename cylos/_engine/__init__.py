@@ -1,0 +1,1 @@
+"""Running calls on arrays that are in memory."""

@@ -1,0 +1,89 @@
+"""A call to a loss: converting its arrays, and running it on them."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cylos._arrays import dtypes
+from cylos._arrays.conversion import Array, as_array
+from cylos._arrays.dimensions import REMEDY, require_aligned, with_dimensions
+from cylos._arrays.views import Placement, views_of
+from cylos._declarations.kernel import grad_of
+from cylos._declarations.options import non_negative
+from cylos._engine.execute import execute
+from cylos._planning.reductions import Query, Reduction, plan_denominator, plan_loss
+
+
+class Request(NamedTuple):
+    """A call to a loss, with its options checked. A denominator's query asks for no results."""
+
+    query: Query
+    arguments: Mapping[str, Any]  # the arrays, as the caller gave them
+    options: Mapping[str, float]  # the kernel's
+    outs: Mapping[str, Array] | None = None  # None if the caller gave no `out`
+    check: bool = True
+
+
+def evaluate(request: Request, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Return the results by name."""
+    query, _, options, outs, check = request
+    if not query.results:
+        denominator = execute(plan_denominator, (query,), arrays, check=check)["denominator"]
+        return {"denominator": denominator[()]}
+    may_overwrite = _overwritable(query, arrays) if outs else ()
+    results = execute(plan_loss, (query,), arrays, options, outs or {}, may_overwrite, check)
+    if query.reduction != "none" and "value" in results:
+        results["value"] = results["value"][()]
+    return results
+
+
+def _overwritable(query: Query, arrays: Mapping[str, Array]) -> list[str]:
+    """Return the first array, and those of its shape whose gradient could take their place."""
+    first = query.declaration.first
+    return [
+        name
+        for name, array in arrays.items()
+        if (
+            name == first or (grad_of(name) in query.results and array.shape == arrays[first].shape)
+        )
+        and query.batching.leads(name)
+    ]
+
+
+def arrays_of(
+    request: Request, convert: Callable[[str, Any], Array] = as_array
+) -> dict[str, Array]:
+    arrays, is_converted = {}, False
+    for name, given in request.arguments.items():
+        array = arrays[name] = convert(name, given)
+        is_converted |= array is not given
+    if "denominator" in arrays and isinstance(arrays["denominator"], np.ndarray):
+        checked_denominator(arrays["denominator"])
+    # Only arguments that needed converting can name their dimensions.
+    if is_converted and "xarray" in sys.modules and (named := with_dimensions(request.arguments)):
+        require_aligned(named, placements_of(request.query, arrays, named))
+    return arrays
+
+
+def placements_of(
+    query: Query, arrays: Mapping[str, Array], named: Mapping[str, Any]
+) -> dict[str, Placement]:
+    """`named` has the arguments that name their dimensions."""
+    try:
+        return Reduction(views_of(arrays), query).placements
+    except ValueError as error:  # the order of the dimensions may be the cause
+        found = ", ".join(f"{array.dims} for {name}" for name, array in named.items())
+        raise ValueError(f"{error}. Dimensions are {found}, read by position: {REMEDY}") from None
+
+
+def checked_denominator(given: Array) -> Array:
+    """Check the values. Its dtype and shape are checked with those of the other arrays."""
+    if given.ndim == 0 and dtypes.is_real(given.dtype):
+        non_negative("denominator", given)
+    elif given.size and dtypes.is_real(given.dtype):
+        distinct = given[tuple(slice(None if stride else 1) for stride in given.strides)]
+        with np.errstate(invalid="ignore"):  # bfloat16 warns of NaN
+            non_negative("denominator", distinct.min())
+    return given

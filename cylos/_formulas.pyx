@@ -1,0 +1,16 @@
+"""The vector loops of the elementwise formulas. This source is compiled once for each SIMD level.
+
+They are apart from the drivers, so that a formula's edit has little to rebuild.
+"""
+
+include "constants.pxi"  # generated, as is the last
+
+include "cpu/kernels/math/types.pxi"
+include "cpu/kernels/math/bits.pxi"
+include "cpu/kernels/math/polynomials.pxi"
+include "cpu/kernels/math/functions.pxi"
+include "cpu/kernels/core/prefetch.pxi"
+include "cpu/kernels/elementwise/block.pxi"
+include "cpu/kernels/elementwise/sweep.pxi"
+
+include "formulas.pxi"

@@ -1,0 +1,51 @@
+"""Hinges on the distances or the scores of pairs."""
+
+from typing import Unpack
+
+from cylos._arrays.conversion import Array
+from cylos._declarations.formula import Formula, Terms
+from cylos._declarations.operator import INPUT_AND_TARGET, Declaration, Selection
+from cylos._declarations.options import finite
+from cylos._losses.interface import Common
+from cylos._losses.loss import define_loss
+from cylos._tracing.primitives import at_least, nan_if_nan, where
+from cylos._tracing.program import Traced
+
+
+def _hinge(shortfall: Traced) -> tuple[Traced, Traced]:
+    """Return max(shortfall, 0) and its slope, which is 1 at the kink, as in PyTorch."""
+    hinge = at_least(shortfall, 0)
+    return hinge, where(shortfall >= 0, 1, hinge)
+
+
+@Formula
+def hinge_embedding(input: Traced, target: Traced, *, margin: Traced) -> Terms:
+    hinge, hinge_slope = _hinge(margin - input)
+    loss = where(target == -1, 0, input) + where(target == 1, 0, hinge)
+    slope = where(target == -1, 0, 1) - where(target == 1, 0, hinge_slope)
+    grads = {"input": nan_if_nan(target, slope), "target": nan_if_nan(target, 0)}
+    return Terms(nan_if_nan(target, loss), grads)
+
+
+@define_loss(Declaration(INPUT_AND_TARGET, {"margin": finite}))
+def hinge_embedding_loss(
+    input: Array, target: Array, *, margin: float = 1.0, **common: Unpack[Common]
+) -> Selection:
+    """A loss of the distances within similar and dissimilar pairs.
+
+    ``x`` where t is 1, and ``max(0, margin - x)`` where it is -1. As in PyTorch, any other t
+    takes the sum of the two.
+
+    Parameters
+    ----------
+    input, target : array_like
+        Distances x and signs t, of one shape.
+    margin : float
+        The distance beyond which a dissimilar pair costs nothing.
+
+    Examples
+    --------
+    >>> cylos.hinge_embedding_loss([0.25, 0.25, 3.0], [1, -1, -1], reduction="none")
+    array([0.25, 0.75, 0.  ])
+    """
+    return Selection(hinge_embedding, {"margin": margin})

@@ -1,0 +1,249 @@
+"""The loss object, whose methods all follow from one definition and its declaration."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, ClassVar, Generic, ParamSpec, Self, TypeVar
+
+from cylos._arrays.conversion import Array, DaskArrayError
+from cylos._declarations.kernel import grad_of
+from cylos._declarations.operator import Declaration, Selection
+from cylos._declarations.options import choice, flag, optional_axes, shown
+from cylos._engine.requests import Request, arrays_of, evaluate
+from cylos._losses.interface import Interface
+from cylos._planning.batching import Batching, InAxes, level_for
+from cylos._planning.reductions import Query
+
+P = ParamSpec("P")
+AnyLoss = TypeVar("AnyLoss", bound="Loss[Any]")
+
+LOSSES: dict[str, "Loss[...]"] = {}  # in the order of their definitions
+
+Names = tuple[str, ...]
+
+
+class _Routine:
+    def __get__(self, instance: object, owner: object = None) -> Self:
+        """With this, `help` shows a signature. As a class's attribute, it still does not bind."""
+        return self
+
+
+class _Method(_Routine, partial[Any]):
+    """A bound method, with its loss's own signature."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.func.__self__, self.func.__name__)  # type: ignore[attr-defined]
+
+
+class Loss(_Routine, Generic[P]):
+    """A loss function, with its gradients."""
+
+    _lacks: ClassVar[Names] = ()  # of the common keywords
+
+    def __init__(self, interface: Interface, batching: Batching) -> None:
+        self._interface, self._batching = interface, batching
+        self._declaration = interface.declaration
+        self.__wrapped__ = interface.definition
+        self.__name__ = self.__qualname__ = interface.definition.__name__
+        self.__module__, self.__doc__ = "cylos", interface.doc
+        self.__signature__ = interface.signatures["__call__"]
+        for name, signature in interface.signatures.items():
+            bound = getattr(self, name)
+            method = vars(self)[name] = _Method(bound)
+            vars(method).update(__name__=name, __doc__=bound.__doc__, __signature__=signature)
+            vars(method).update(__self__=self, __wrapped__=bound)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Array:
+        """Return the loss."""
+        return self._results("__call__", args, kwargs, ("value",), "value")["value"]
+
+    def grad(self, *args: P.args, **kwargs: P.kwargs) -> Array:
+        """Return the gradient that `wrt` names, or the tuple of them."""
+        names, wanted = self._gradients(kwargs)
+        return _pick(self._results("grad", args, kwargs, names, wanted), wanted)
+
+    def value_and_grad(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Array, Array]:
+        """Return the loss and what `grad` does, from one fused kernel."""
+        names, wanted = self._gradients(kwargs)
+        results = self._results("value_and_grad", args, kwargs, ("value", *names), wanted)
+        return results["value"], _pick(results, wanted)
+
+    def denominator(self, *args: P.args, **kwargs: P.kwargs) -> Array:
+        """Return what a mean would divide by, whatever `reduction` is, without reading `input`."""
+        return self._results("denominator", args, kwargs, (), ())["denominator"]
+
+    def _gradients(self, kwargs: Mapping[str, Any]) -> tuple[Names, str | Names]:
+        """Return the gradients' names, as a tuple and in the form that `wrt` has."""
+        wrt = self._declaration.wrt
+        if "wrt" in kwargs:
+            wrt = _checked_wrt(kwargs["wrt"], self._declaration.differentiable)
+        if isinstance(wrt, str):
+            return (name := grad_of(wrt),), name
+        return (names := tuple(map(grad_of, wrt))), names
+
+    def _results(
+        self,
+        method: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        results: Names,
+        receivers: str | Names,
+    ) -> Mapping[str, Array]:
+        """`receivers` names the result that `out` stands for, or the tuple of them."""
+        interface, declaration = self._interface, self._declaration
+        arguments = dict(zip(interface.positional, args, strict=False))
+        reduction, reduce_axes, outs, check = declaration.reduction, None, None, True
+        if kwargs:
+            self._check_keywords(method, kwargs)
+            for name in interface.array_names[len(args) :]:
+                if name in kwargs and (kwargs[name] is not None or name in interface.positional):
+                    arguments[name] = kwargs[name]
+            if "reduction" in kwargs:
+                reduction = choice("reduction", kwargs["reduction"], declaration.reductions)
+            if "reduce_axes" in kwargs:
+                reduce_axes = optional_axes("reduce_axes", kwargs["reduce_axes"])
+            if "check" in kwargs:
+                check = flag("check", kwargs["check"])
+            if kwargs.get("out") is not None:
+                outs = _outs(kwargs["out"], receivers)
+        kernel, options, settings = interface.definition(*args, **kwargs)
+        is_batch_mean = reduction == "batchmean"
+        if is_batch_mean or not results:
+            reduction = "mean"
+        query = Query(
+            declaration,
+            kernel,
+            settings,
+            self._batching,
+            results,
+            reduction,
+            reduce_axes,
+            is_batch_mean,
+        )
+        return self._evaluate(Request(query, arguments, options, outs, check))
+
+    def _check_keywords(self, method: str, kwargs: dict[str, Any]) -> None:
+        """Refuse any that the method lacks, and replace the loss's own options by plain values."""
+        accepted, checks = self._interface.keywords[method], self._declaration.options
+        for name, value in kwargs.items():
+            if name not in accepted:
+                called = self.__name__ if method == "__call__" else f"{self.__name__}.{method}"
+                raise TypeError(f"{called}() got an unexpected keyword argument {name!r}")
+            if name in checks:
+                kwargs[name] = checks[name](name, value)
+
+    def _evaluate(self, request: Request) -> Mapping[str, Array]:
+        try:
+            arrays = arrays_of(request)
+        except DaskArrayError:
+            pass  # go on outside the handler, lest later errors be chained to this one
+        else:
+            return evaluate(request, arrays)
+        from cylos._dask.graphs import evaluate_lazily
+
+        return evaluate_lazily(request)
+
+    def __repr__(self) -> str:
+        text = f"cylos.{self.__name__}"
+        for level in reversed(self._batching.levels):
+            text = f"cylos.vmap({text}, in_axes={dict(level)})"
+        return text
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if not self._batching.levels:
+            return self.__name__
+        outermost, *inner = self._batching.levels
+        loss = self._over(Batching(tuple(inner))) if inner else LOSSES[self.__name__]
+        return vmap, (loss, dict(outermost))
+
+    def _over(self, batching: Batching) -> Self:
+        return type(self)(self._interface, batching)
+
+
+class SecondOrderLoss(Loss[P]):
+    def grad_and_hessian_diag(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Array, Array]:
+        """Return the gradient and the Hessian's diagonal by the first array, from one kernel.
+
+        Both are scaled as `grad`'s result is. `out` is a pair, and either of it may be None.
+        """
+        names = grad_of(self._declaration.first), "hessian"
+        results = self._results("grad_and_hessian_diag", args, kwargs, names, names)
+        return results[names[0]], results["hessian"]
+
+
+def define_loss(declaration: Declaration) -> Callable[[Callable[P, Selection]], SecondOrderLoss[P]]:
+    """Decorate a definition, which gives the loss its signature and docstring.
+
+    A definition gets its options checked, and selects a kernel. It never reads an array.
+    """
+    return partial(new_loss, SecondOrderLoss, declaration)
+
+
+def define_first_order_loss(
+    declaration: Declaration,
+) -> Callable[[Callable[P, Selection]], Loss[P]]:
+    return partial(new_loss, Loss, declaration)
+
+
+def new_loss(
+    kind: type[AnyLoss], declaration: Declaration, definition: Callable[..., Selection]
+) -> AnyLoss:
+    loss = LOSSES[definition.__name__] = kind(Interface(definition, declaration, kind), Batching())
+    return loss
+
+
+def vmap(loss: AnyLoss, in_axes: InAxes = 0) -> AnyLoss:
+    """Return a loss whose results equal a loop over a batch, stacked on axis 0.
+
+    A mean divides by each example's own denominator, and `axis` counts an example's axes.
+    A gradient has the batch axis first, even if its argument is shared. Calls may be nested.
+
+    Parameters
+    ----------
+    loss : callable
+        One of cylos's losses, or a result of `vmap`.
+    in_axes : int, tuple or dict
+        The batch axis: one for all of the positional arrays, a tuple with one for each, or a
+        dict over the names of any array arguments. None, or leaving a name out, shares that
+        argument among all examples.
+
+    Examples
+    --------
+    >>> predictions = np.array([[1.0, 2.0], [3.0, 5.0], [0.0, 2.0]])
+    >>> cylos.vmap(cylos.mse_loss, in_axes=(0, None))(predictions, [1.0, 2.0])
+    array([0. , 6.5, 0.5])
+    """
+    if not isinstance(loss, Loss):
+        raise TypeError(f"loss is {shown(loss)}, expected one of cylos's losses")
+    level = level_for(in_axes, loss._interface.positional, loss._interface.array_names)
+    return loss._over(Batching((level, *loss._batching.levels)))
+
+
+vmap.__module__ = "cylos"  # the name that pickles store
+
+
+def _checked_wrt(wrt: object, differentiable: Names) -> str | Names:
+    names = tuple(wrt) if isinstance(wrt, tuple | list) else (wrt,)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"wrt is {shown(wrt)}, expected an argument's name or a tuple of them")
+        if name not in differentiable:
+            raise ValueError(f"wrt names {name!r}, expected one of {', '.join(differentiable)}")
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"wrt is {wrt}, expected at least one name, and none twice")
+    return wrt if isinstance(wrt, str) else names
+
+
+def _outs(out: Any, receivers: str | Names) -> dict[str, Array]:
+    if isinstance(receivers, str):
+        return {receivers: out}
+    expected = "a pair of arrays" if len(receivers) == 2 else f"a tuple of length {len(receivers)}"
+    if not isinstance(out, tuple | list):
+        raise TypeError(f"out is a {type(out).__name__}, expected {expected}")
+    if len(out) != len(receivers):
+        raise ValueError(f"out has length {len(out)}, expected {expected}")
+    return {name: array for name, array in zip(receivers, out, strict=True) if array is not None}
+
+
+def _pick(results: Mapping[str, Array], names: str | Names) -> Any:
+    """An optional array that is absent has None for a gradient."""
+    return results.get(names) if isinstance(names, str) else tuple(map(results.get, names))

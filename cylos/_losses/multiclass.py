@@ -1,0 +1,196 @@
+"""Losses of rows of scores that each choose one class among several."""
+
+from typing import Unpack
+
+from cylos._arrays.conversion import Array
+from cylos._declarations.kernel import Kernel
+from cylos._declarations.operator import (
+    CLASS_WEIGHT,
+    NEARLY_PROBABILITY,
+    Argument,
+    CoreAxis,
+    Declaration,
+    Extent,
+    Selection,
+    Settings,
+)
+from cylos._declarations.options import (
+    finite,
+    finite_non_negative,
+    fraction,
+    optional,
+    optional_integer,
+    positive,
+    whole_number,
+)
+from cylos._losses.interface import Common
+from cylos._losses.loss import define_first_order_loss, define_loss
+
+_OF_IDS = {
+    "input": Argument(),
+    "target": Argument(Extent.IDS, differentiable=False),
+    "weight": CLASS_WEIGHT,
+}
+_CLASS_OPTIONS = {"axis": optional_integer, "ignore_index": optional_integer}
+_ADJUSTMENTS = {
+    "label_smoothing": fraction,
+    "z_loss": finite_non_negative,
+    "softcap": optional(positive),
+}
+
+# Without options, a GPU can run a lighter kernel.
+_ENTROPY = Kernel("cross_entropy_of_ids", reads=_OF_IDS, writes=["input_grad", "hessian"])
+_ADJUSTED_ENTROPY = Kernel(
+    "adjusted_cross_entropy_of_ids",
+    reads=_OF_IDS,
+    writes=["input_grad", "hessian"],
+    options=_ADJUSTMENTS,
+)
+_SOFT_ENTROPY = Kernel(
+    "cross_entropy_of_probabilities",
+    reads=_OF_IDS,
+    writes=["input_grad", "target_grad", "hessian"],
+    options=_ADJUSTMENTS,
+)
+
+
+@define_loss(
+    Declaration(
+        _OF_IDS | {"target": Argument(Extent.IDS_OR_PROBABILITIES, NEARLY_PROBABILITY)},
+        _CLASS_OPTIONS | _ADJUSTMENTS,
+        core_axis=CoreAxis.CHOSEN,
+        mean_divides_by_weight=True,
+    )
+)
+def cross_entropy(
+    input: Array,
+    target: Array,
+    *,
+    axis: int | None = None,
+    weight: Array | None = None,
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    **common: Unpack[Common],
+) -> Selection:
+    """Softmax cross-entropy.
+
+    ``-sum(weight q log_softmax(x)) + z_loss logsumexp(x)^2`` over the classes, for class ids or
+    probabilities q. `softcap` first replaces x by ``softcap tanh(x / softcap)``.
+
+    Parameters
+    ----------
+    input : array_like
+        The logits x.
+    target : array_like
+        Probabilities, of `input`'s shape, or class ids, which lack the class axis.
+    axis : int, optional
+        The class axis. It defaults to the last for up to two axes, and is required beyond.
+    weight : array_like, optional
+        One weight for each class. A mean over class ids divides by the labels' summed
+        weights, and one over probabilities by the number of samples.
+    ignore_index : int or None
+        Samples with this class id are masked.
+    label_smoothing : float
+        Mixes this much of the uniform distribution into q.
+    z_loss : float
+        Keeps logsumexp(x) near 0. Class weights do not scale its term.
+    softcap : float, optional
+        The bound on the logits.
+
+    Examples
+    --------
+    >>> value, grad = cylos.cross_entropy.value_and_grad([[0.0, 0.0], [3.0, 1.0]], [1, -100])
+    >>> round(value, 4), grad.tolist()
+    (np.float64(0.6931), [[0.5, -0.5], [0.0, 0.0]])
+    """
+    cap = 0.0 if softcap is None else finite("softcap", softcap)
+    kernel = _ADJUSTED_ENTROPY if label_smoothing or z_loss or cap else _ENTROPY
+    options = {"label_smoothing": label_smoothing, "z_loss": z_loss, "softcap": cap}
+    return Selection(kernel, options, Settings(axis, ignore_index, (), _SOFT_ENTROPY))
+
+
+_NLL = Kernel("nll", reads=_OF_IDS, writes=["input_grad"])
+
+
+@define_first_order_loss(
+    Declaration(_OF_IDS, _CLASS_OPTIONS, core_axis=CoreAxis.CHOSEN, mean_divides_by_weight=True)
+)
+def nll_loss(
+    input: Array,
+    target: Array,
+    *,
+    axis: int | None = None,
+    weight: Array | None = None,
+    ignore_index: int | None = -100,
+    **common: Unpack[Common],
+) -> Selection:
+    """Negative log-likelihood of log-probabilities.
+
+    ``-weight[t] x[t]``
+
+    Parameters
+    ----------
+    input, target : array_like
+        Log-probabilities x, and class ids t, which lack the class axis.
+    axis : int, optional
+        The class axis. It defaults to the last for up to two axes, and is required beyond.
+    weight : array_like, optional
+        One weight for each class. A mean divides by the labels' summed weights.
+    ignore_index : int or None
+        Samples with this class id are masked.
+
+    Examples
+    --------
+    >>> cylos.nll_loss([[-0.5, -1.0], [-2.0, -0.25]], [0, 1])
+    np.float64(0.375)
+    """
+    return Selection(_NLL, {}, Settings(axis, ignore_index))
+
+
+_MARGIN = Kernel("multi_margin", reads=_OF_IDS, writes=["input_grad"], options=["margin", "power"])
+
+
+@define_first_order_loss(
+    Declaration(
+        _OF_IDS,
+        {"p": whole_number, "margin": finite},
+        core_axis=CoreAxis.LAST,
+        is_at_most_2d=True,
+        averages_core_axis=True,
+    )
+)
+def multi_margin_loss(
+    input: Array,
+    target: Array,
+    *,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Array | None = None,
+    **common: Unpack[Common],
+) -> Selection:
+    """Multi-class hinge loss.
+
+    ``weight[t] sum(max(0, margin - x[t] + x[i])^p) / C`` over i != t, for x of shape (), (C,)
+    or (N, C).
+
+    Parameters
+    ----------
+    input, target : array_like
+        Scores x, and each row's class id t.
+    p : int
+        1 or 2.
+    margin : float
+        The lead over another class from which the label pays nothing for it.
+    weight : array_like, optional
+        One weight for each class. A mean divides by the number of samples.
+
+    Examples
+    --------
+    >>> cylos.multi_margin_loss([[0.5, 2.0, 0.0, 1.0]], [3])
+    np.float64(0.625)
+    """
+    if p not in (1, 2):
+        raise ValueError(f"p is {p}, expected 1 or 2")
+    return Selection(_MARGIN, {"margin": margin, "power": p})

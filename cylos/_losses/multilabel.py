@@ -1,0 +1,73 @@
+"""The multilabel margin loss, whose targets are lists of class ids."""
+
+from collections.abc import Callable
+from typing import Unpack
+
+import numpy as np
+
+from cylos._arrays.conversion import Array, as_array
+from cylos._declarations.kernel import Kernel
+from cylos._declarations.operator import (
+    Argument,
+    CoreAxis,
+    Declaration,
+    Extent,
+    Output,
+    Selection,
+    Settings,
+)
+from cylos._engine.execute import execute
+from cylos._losses.interface import Common
+from cylos._losses.loss import Loss, P, new_loss
+from cylos._planning.maps import plan_map
+
+_LISTS = Argument(Extent.ID_LISTS, differentiable=False)
+_LOSS = Declaration(
+    {"input": Argument(), "target": _LISTS},
+    core_axis=CoreAxis.LAST,
+    is_at_most_2d=True,
+    averages_core_axis=True,
+)
+_MASK = Declaration(
+    {"target": _LISTS},
+    core_axis=CoreAxis.LAST,
+    is_at_most_2d=True,
+    results={"mask": Output(dtype=np.dtype(bool))},
+)
+_MARGIN = Kernel("multilabel_margin", reads=_LOSS.arrays, writes=["input_grad"])
+_LISTED_CLASSES = Kernel("listed_classes", reads=_MASK.arrays, writes=_MASK.results)
+
+
+class MultilabelLoss(Loss[P]):
+    def is_target(self, target: Array) -> Array:
+        """Return a bool array of `target`'s shape that marks the classes each row lists."""
+        call = _MASK, _LISTED_CLASSES, Settings(), self._batching
+        return execute(plan_map, call, {"target": as_array("target", target)})["mask"]
+
+
+def _define(definition: Callable[P, Selection]) -> MultilabelLoss[P]:
+    return new_loss(MultilabelLoss, _LOSS, definition)
+
+
+@_define
+def multilabel_margin_loss(input: Array, target: Array, **common: Unpack[Common]) -> Selection:
+    """Multilabel hinge loss.
+
+    ``sum(max(0, 1 - x[j] + x[i])) / C`` over listed j and unlisted i, for x of shape (), (C,) or
+    (N, C). ``multilabel_margin_loss.is_target(target)`` gives the mask of listed classes.
+
+    Parameters
+    ----------
+    input : array_like
+        The scores x.
+    target : array_like
+        Of the same shape. Each row lists class ids up to its first -1, and a repeat counts again.
+
+    Examples
+    --------
+    >>> cylos.multilabel_margin_loss([[0.5, 2.0, 0.0, 1.0]], [[3, 1, -1, 0]])
+    np.float64(0.125)
+    >>> cylos.multilabel_margin_loss.is_target([[3, 1, -1, 0]])
+    array([[False,  True, False,  True]])
+    """
+    return Selection(_MARGIN)

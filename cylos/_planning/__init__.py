@@ -1,0 +1,1 @@
+"""From declarations and layouts to plans. Nothing here reads data."""

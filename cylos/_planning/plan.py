@@ -1,0 +1,142 @@
+"""A plan: everything that a backend needs to run one kernel, apart from the data.
+
+A plan numbers a call's items (elements, or rows over a class axis) from 0. The kept axes
+are outermost, so each value sums a run of consecutive items, its group. Every operand has
+its own strides from an item's number to its address, with whatever axes can merge merged: a
+contiguous operand has one axis, however awkward the others are.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import inf, prod
+from typing import Any, NamedTuple, Self
+
+from cylos._arrays import dtypes
+from cylos._arrays.dtypes import Dtype
+from cylos._arrays.views import Shape, View
+from cylos._declarations.kernel import Kernel
+from cylos._declarations.operator import Bounds
+from cylos._planning.results import Allocation, public_name
+
+MAX_AXES = 32  # of one operand, after merging
+
+# What a backend makes of a plan. It takes the arrays and the kernel's options by name, and whether
+# to check. If so, it returns the position and the role of the first bad value, if there is one.
+Launcher = Callable[[dict[str, Any], Mapping[str, float], bool], tuple[int, str] | None]
+
+
+class Space(NamedTuple):
+    """The axes of a call. The kept and the summed ones are listed outermost first."""
+
+    shape: Shape
+    kept: Shape
+    summed: Shape = ()
+    class_axis: int | None = None
+
+    def coordinates(self, position: int) -> Shape:
+        """Return the index of the element that a kernel reports as `position`."""
+        index = [0] * len(self.shape)
+        inner = () if self.class_axis is None else (self.class_axis,)
+        for axis in reversed(self.kept + self.summed + inner):
+            position, index[axis] = divmod(position, self.shape[axis])
+        return tuple(index)
+
+
+class Operand(NamedTuple):
+    array: str  # its name in the call
+    dtype: Dtype
+    axes: tuple[tuple[int, int], ...]  # (length, stride in bytes), innermost first
+    class_stride: int
+    bounds: Bounds | None
+
+    @property
+    def code(self) -> int:
+        return dtypes.code_of(self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A group's value is scale * its summed losses / (divisor * its denominator).
+
+    Derivatives are multiplied by grad_output * scale / (divisor * denominator). With a
+    `summed_grad`, the value is instead the plain sum of that gradient, and each item has a
+    grad_output and a denominator of its own.
+    """
+
+    kernel: Kernel
+    is_double: bool
+    space: Space
+    views: Mapping[str, View]  # by role, each with the space's shape
+    bounds: Mapping[str, Bounds] = field(default_factory=dict)  # by array
+    scale: float = 1.0
+    divisor: float = 1.0
+    least_value: float = -inf
+    ignored_label: int | None = None
+    summed_grad: str | None = None  # a role
+
+    @property
+    def groups(self) -> int:
+        return prod(self.space.shape[axis] for axis in self.space.kept)
+
+    @property
+    def group_size(self) -> int:
+        return prod(self.space.shape[axis] for axis in self.space.summed)
+
+    @property
+    def classes(self) -> int:
+        return 1 if self.space.class_axis is None else self.space.shape[self.space.class_axis]
+
+    @property
+    def results(self) -> list[str]:
+        """The roles that it writes. A plan with none only validates its arguments."""
+        return [role for role in self.kernel.results if role in self.views]
+
+    @property
+    def has_derivatives(self) -> bool:
+        """Whether it writes anything but values, and so needs their scales."""
+        return self.summed_grad is not None or self.results not in ([], ["value"])
+
+    def with_views(self, views: Mapping[str, View]) -> Self:
+        """Add operands, by the kernel's names for them."""
+        added = {self.kernel.role_of(name): view for name, view in views.items()}
+        return replace(self, views={**self.views, **added})
+
+    @cached_property
+    def operands(self) -> dict[str, Operand]:
+        """By role."""
+        return {role: self._operand(role, view) for role, view in self.views.items()}
+
+    def _operand(self, role: str, view: View) -> Operand:
+        space, strides = self.space, view.all_strides
+        per_group = ("value",) if self.summed_grad else ("value", "grad_output", "denominator")
+        axes = space.kept if role in per_group else space.kept + space.summed
+        merged = _merge((space.shape[axis], strides[axis]) for axis in reversed(axes))
+        if len(merged) > MAX_AXES:
+            raise ValueError(
+                f"{public_name(view.name)} has {len(merged)} axes that do not merge, "
+                f"expected at most {MAX_AXES}"
+            )
+        class_stride = 0 if space.class_axis is None else strides[space.class_axis]
+        return Operand(view.name, view.dtype, merged, class_stride, self.bounds.get(view.name))
+
+
+class Pipeline(NamedTuple):
+    """All that a call needs and that follows from its layouts alone."""
+
+    stages: list[Plan]  # in order. One may read what those before it wrote.
+    allocations: list[Allocation]
+    validation: Plan | None = None  # runs first where a stage would write over an argument
+    expected: Mapping[str, str] = {}  # what each checked argument should hold
+
+
+def _merge(axes: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    merged: list[tuple[int, int]] = []
+    for length, stride in axes:
+        if length == 1:
+            continue
+        if merged and stride == prod(merged[-1]):
+            merged[-1] = (merged[-1][0] * length, merged[-1][1])
+        else:
+            merged.append((length, stride))
+    return tuple(merged) or ((1, 0),)

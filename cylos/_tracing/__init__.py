@@ -1,0 +1,1 @@
+"""Running a formula on symbols, and printing what it did as Cython or CUDA."""

@@ -1,0 +1,1 @@
+"""The CPU backend. It has no public names."""

@@ -1,0 +1,48 @@
+"""The CPU backend: the kernels of the best SIMD level that this processor runs."""
+
+import os
+from collections.abc import Hashable
+from importlib import import_module
+from importlib.util import find_spec
+
+import numpy as np
+
+from cylos._arrays.conversion import Array
+from cylos._planning.plan import Launcher, Plan
+from cylos._threads import get_num_threads
+from cylos.cpu._compiled import runtime
+from cylos.cpu._contention import account_for
+
+
+def _choose_level(supported: list[str], requested: str) -> str:
+    if not requested:
+        return supported[-1]
+    if requested not in supported:
+        raise ImportError(
+            f"CYLOS_SIMD is {requested!r}, expected a level that this processor supports: "
+            + ", ".join(supported)
+        )
+    return requested
+
+
+SIMD_LEVELS = [level for level in runtime.simd_levels() if find_spec(f"cylos._kernels_{level}")]
+SIMD_LEVEL = _choose_level(SIMD_LEVELS, os.environ.get("CYLOS_SIMD", ""))
+_kernels = import_module(f"cylos._kernels_{SIMD_LEVEL}")
+
+empty = np.empty
+
+
+def make_readable(arrays: dict[str, Array]) -> Hashable:
+    """Replace unaligned and byte-swapped arrays by copies, and return a key for their layouts."""
+    key: bytes | None = _kernels.layout_key(arrays)
+    if key is not None:
+        return key
+    for name, array in arrays.items():
+        if not (array.dtype.isnative and array.flags.aligned):
+            arrays[name] = array.astype(array.dtype.newbyteorder("="))
+    return make_readable(arrays)
+
+
+def launcher(plan: Plan) -> Launcher:
+    launch: Launcher = _kernels.Launcher(plan, get_num_threads, account_for)
+    return launch

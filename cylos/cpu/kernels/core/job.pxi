@@ -1,0 +1,68 @@
+# A plan, laid out for C. The constants for roles and options come from the kernels' declarations.
+
+from cpython.pyport cimport PY_SSIZE_T_MAX
+from libc.stdint cimport int64_t
+
+cdef enum:
+    TASK_ELEMENTS = 16384  # the least work that is worth handing to a thread
+
+ctypedef int Role
+
+# How to find an operand's elements. Axes are innermost first, and strides in bytes.
+ctypedef struct Layout:
+    Dtype dtype
+    index itemsize
+    index class_stride
+    int ndim
+    index shape[MAX_AXES]
+    index strides[MAX_AXES]
+    bint bounded
+    double low, high
+
+ctypedef struct Operand:
+    char* data  # NULL when the call has no such operand
+    const Layout* layout
+    bint is_in_place  # a result that lies over an argument
+
+# A value out of range.
+ctypedef struct Fault:
+    index position
+    Role role
+
+cdef Fault NO_FAULT = Fault(PY_SSIZE_T_MAX, 0)
+
+# A call covers groups * group_size items: elements, or rows of `classes` elements.
+# Each group sums to one value.
+ctypedef struct Job:
+    Operand operands[ROLES]
+    double options[MAX_OPTIONS]
+    void* formula  # its sweep, for the elementwise driver
+    bint is_double
+    bint has_results, has_derivatives
+    Role summed  # into the value: VALUE for the losses, or else a gradient
+    index groups, group_size, classes
+    index items_per_scale  # that have one grad_output and one denominator
+    double scale, divisor, least_value
+    bint has_ignored_label
+    int64_t ignored_label
+    bint is_in_place
+    int threads
+    double seconds_saved, seconds_stalled  # by using them: see _contention.py
+    void* shared  # what a kernel's tasks have in common
+    Fault fault  # the first
+
+
+cdef inline const Operand* operand_in(const Job* job, Role role) noexcept nogil:
+    return &job.operands[role]
+
+
+cdef inline bint has(const Job* job, Role role) noexcept nogil:
+    return operand_in(job, role).data != NULL
+
+
+cdef inline Fault earlier(Fault a, Fault b) noexcept nogil:
+    return a if a.position < b.position or (a.position == b.position and a.role < b.role) else b
+
+
+cdef inline size_t real_size(const Job* job) noexcept nogil:
+    return sizeof(double) if job.is_double else sizeof(float)

@@ -1,0 +1,40 @@
+# Requesting memory before it is needed.
+
+from libc.stdint cimport uintptr_t
+
+cdef extern from "platform.h" nogil:
+    void prefetch(uintptr_t address)
+    void prefetch_to_l2(uintptr_t address)
+
+# Memory that a later step will need, to be requested a line at a time during this one.
+ctypedef struct Lookahead:
+    uintptr_t address
+    index pitch  # bytes from line to line
+
+
+cdef inline Lookahead lookahead_at(const void* address, index pitch) noexcept nogil:
+    # An unaligned line starts in the cache line where the one before it ends.
+    return Lookahead(<uintptr_t>address + CACHE_LINE - 1, pitch)
+
+
+cdef inline Lookahead no_lookahead(const void* cached) noexcept nogil:
+    return lookahead_at(cached, 0)
+
+
+cdef inline void request_with(
+    void (*request)(uintptr_t) noexcept nogil, Lookahead* ahead, size_t itemsize
+) noexcept nogil:
+    cdef size_t i
+    for i in range(LANES * itemsize // CACHE_LINE):
+        request(ahead.address + i * CACHE_LINE)
+    ahead.address += ahead.pitch
+
+
+cdef inline void request_line(Lookahead* ahead, size_t itemsize) noexcept nogil:
+    """Prefetch a line of items of that size, and move on to the next."""
+    request_with(prefetch, ahead, itemsize)
+
+
+cdef inline void request_distant_line(Lookahead* ahead, size_t itemsize) noexcept nogil:
+    """The same, for a line that would crowd the L1 cache long before it is needed."""
+    request_with(prefetch_to_l2, ahead, itemsize)

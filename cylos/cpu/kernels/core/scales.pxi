@@ -1,0 +1,74 @@
+# What an item's derivatives are multiplied by, apart from weights: grad_output / denominator.
+#
+# That quotient can underflow or overflow although the derivatives do not, as when huge weights
+# make a huge denominator. So an extreme scale is split in two factors. The first meets the
+# weights and the formula's result, and the rest comes last.
+
+from libc.math cimport fabs, isfinite
+
+ctypedef struct Scale:
+    double first
+    double rest  # nearly always 1
+
+
+cdef inline Scale grad_scale(const Job* job, index item) noexcept nogil:
+    cdef index group = quotient(item, job.items_per_scale)
+    cdef double denominator = denominator_of(job, group)
+    if denominator == 0:
+        return Scale(0, 1)
+    cdef double numerator = item_of(operand_in(job, GRAD_OUTPUT), group) * job.scale
+    cdef double whole = numerator / denominator
+    cdef double limit = 2.0**768 if job.is_double else 2.0**96  # which leaves room for a weight
+    if 1 / limit <= fabs(whole) <= limit:
+        return Scale(whole, 1)
+    cdef double first = limit if fabs(whole) > 1 else 1 / limit
+    cdef double rest = numerator / (denominator * first)
+    return Scale(first, rest) if rest != 0 and isfinite(rest) else Scale(whole, 1)
+
+
+cdef inline index repeats_from(const Operand* operand, index position, index most) noexcept nogil:
+    """How many of an operand's items, from this one on, are sure to be the same."""
+    if is_uniform(operand):
+        return most
+    return locate(operand, position, most).length if operand.layout.strides[0] == 0 else 1
+
+
+cdef inline index items_with_scale_of(const Job* job, index start, index count) noexcept nogil:
+    if is_uniform(operand_in(job, GRAD_OUTPUT)) and is_uniform(operand_in(job, DENOMINATOR)):
+        return count
+    cdef index group = quotient(start, job.items_per_scale)
+    cdef index alike = repeats_from(operand_in(job, GRAD_OUTPUT), group, count)
+    alike = repeats_from(operand_in(job, DENOMINATOR), group, alike)
+    return min(count, (group + alike) * job.items_per_scale - start)
+
+
+cdef inline bint has_one_scale(const Job* job, index start, index count) noexcept nogil:
+    return items_with_scale_of(job, start, count) == count
+
+
+cdef bint gather_grad_scales(const Job* job, index start, index count, real* firsts) noexcept nogil:
+    """Store each item's first factor. Return whether apply_rests has anything to do."""
+    cdef bint is_split = False
+    cdef index taken
+    cdef Scale scale
+    if job.items_per_scale == 1 and is_unscaled(job) and not has_one_scale(job, start, count):
+        gather(operand_in(job, GRAD_OUTPUT), start, count, firsts)
+        return False
+    while count > 0:
+        scale, taken = grad_scale(job, start), items_with_scale_of(job, start, count)
+        fill(firsts, taken, <real>scale.first)
+        is_split |= scale.rest != 1
+        start, count, firsts = start + taken, count - taken, firsts + taken
+    return is_split
+
+
+cdef void apply_rests(const Job* job, index start, index count, real* values) noexcept nogil:
+    """Multiply each item's value by the rest of its scale."""
+    cdef index taken, i
+    cdef double rest
+    while count > 0:
+        rest = grad_scale(job, start).rest
+        taken = items_with_scale_of(job, start, count)
+        for i in range(taken):
+            values[i] = <real>(values[i] * rest)
+        start, count, values = start + taken, count - taken, values + taken

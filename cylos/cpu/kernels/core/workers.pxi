@@ -1,0 +1,136 @@
+# Running a job's tasks on threads, each with scratch memory of its own.
+
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
+from cpython.time cimport perf_counter
+from cython.parallel cimport prange
+from libc.stdint cimport uintptr_t
+
+cdef extern from "platform.h" nogil:
+    double thread_seconds()
+    index fetch_add(index* counter, index amount)
+
+cdef enum:
+    # What a thread takes before the team meets again: a few milliseconds for most kernels,
+    # and a fifth of a second for the slowest.
+    WAVE_ELEMENTS = 1 << 23
+
+# Looking for signals takes the GIL, for which a busy Python thread makes us wait 5 ms.
+cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
+
+ctypedef struct Wave:
+    index next, stop  # tasks
+    int threads
+
+
+cdef inline void* allocate(size_t size) except NULL nogil:
+    cdef void* memory = PyMem_RawMalloc(size)
+    if memory == NULL:
+        with gil:
+            raise MemoryError(f"could not allocate {size} bytes of working memory")
+    return memory
+
+
+cdef inline size_t whole_cache_lines(size_t size) noexcept nogil:
+    return ceil_div(size, CACHE_LINE) * CACHE_LINE
+
+
+cdef inline int threads_for(const Job* job, const Schedule* schedule) noexcept nogil:
+    return max(1, min(job.threads, schedule.tasks))
+
+
+cdef inline size_t share_size(size_t scratch_size) noexcept nogil:
+    """A thread's share of a workspace: a Worker, and then its scratch."""
+    return CACHE_LINE + whole_cache_lines(scratch_size)
+
+
+cdef size_t workspace_size(const Job* job, Schedule schedule, size_t scratch_size) noexcept nogil:
+    cdef size_t sums_size = schedule.tasks * sizeof(double) if schedule.pieces > 1 else 0
+    return CACHE_LINE + threads_for(job, &schedule) * share_size(scratch_size) + sums_size
+
+
+cdef double take_tasks(
+    const Job* job, const Schedule* schedule, Wave* wave, Worker* worker
+) noexcept nogil:
+    """Take ever smaller runs of tasks, and return the processor time that they took.
+
+    This is OpenMP's guided schedule, but for its barrier, whose spinning would count as work.
+    """
+    cdef double start = thread_seconds()
+    cdef index size, first = 0, number
+    while first < wave.stop:
+        size = max(1, ceil_div(wave.stop - fetch_add(&wave.next, 0), wave.threads))
+        first = fetch_add(&wave.next, size)
+        for number in range(first, min(first + size, wave.stop)):
+            run_task(job, schedule, number, worker)
+    return thread_seconds() - start
+
+
+cdef void run_wave(
+    Job* job, const Schedule* schedule, index first, index stop, char* shares, size_t share
+) noexcept nogil:
+    cdef int threads = min(job.threads, stop - first), thread
+    cdef index number
+    if threads <= 1:
+        for number in range(first, stop):
+            run_task(job, schedule, number, <Worker*>shares)
+        return
+    cdef double start = perf_counter(), work = 0
+    cdef Wave wave = Wave(first, stop, threads)
+    for thread in prange(threads, num_threads=threads, schedule="static"):
+        work += take_tasks(job, schedule, &wave, <Worker*>(shares + thread * share))
+    cdef double elapsed = perf_counter() - start
+    job.seconds_saved += work - elapsed
+    job.seconds_stalled += elapsed - work / threads
+
+
+cdef int run_waves(Job* job, const Schedule* schedule, char* shares, size_t share) except -1 nogil:
+    """Signal handlers run between two waves, where they are free to raise or to call cylos."""
+    cdef index elements = job.groups * job.group_size * job.classes
+    if elements <= WAVE_ELEMENTS or job.is_in_place:  # stopping would leave its input half written
+        run_wave(job, schedule, 0, schedule.tasks, shares, share)
+        return 0
+    cdef index size = job.threads * ceil_div(WAVE_ELEMENTS, ceil_div(elements, schedule.tasks))
+    cdef index first = 0, stop
+    cdef double last_check = perf_counter()
+    while first < schedule.tasks:
+        stop = schedule.tasks if schedule.tasks - first < 2 * size else first + size
+        run_wave(job, schedule, first, stop, shares, share)
+        first = stop
+        if perf_counter() - last_check > SECONDS_BETWEEN_SIGNAL_CHECKS:
+            with gil:
+                PyErr_CheckSignals()
+            last_check = perf_counter()
+    return 0
+
+
+cdef int run_in(void* workspace, Job* job, Schedule schedule, size_t scratch_size) except -1 nogil:
+    """Run every task, and gather what the threads found."""
+    cdef int threads = threads_for(job, &schedule), thread
+    cdef index group
+    cdef size_t share = share_size(scratch_size)
+    cdef char* shares = <char*>whole_cache_lines(<uintptr_t>workspace)
+    schedule.piece_sums = <double*>(shares + threads * share)
+    for thread in range(threads):
+        (<Worker*>(shares + thread * share))[0] = Worker(
+            shares + thread * share + CACHE_LINE, NO_FAULT
+        )
+
+    run_waves(job, &schedule, shares, share)
+
+    for thread in range(threads):
+        job.fault = earlier(job.fault, (<Worker*>(shares + thread * share)).fault)
+    if has(job, VALUE) and schedule.pieces > 1:
+        add_pieces(job, &schedule)
+    elif has(job, VALUE) and job.group_size == 0:
+        for group in range(job.groups):
+            write_value(job, group, 0)
+    return 0
+
+
+cdef int run_schedule(Job* job, Schedule schedule, size_t scratch_size) except -1 nogil:
+    cdef void* workspace = allocate(workspace_size(job, schedule, scratch_size))
+    try:
+        return run_in(workspace, job, schedule, scratch_size)
+    finally:
+        PyMem_RawFree(workspace)

@@ -1,0 +1,123 @@
+# Rows that are split into segments. They take three rounds: measure each segment, merge each
+# row's segments, and write each segment.
+#
+# Where the gradient is plain and has the computing type, the first round parks its
+# exponentials there, and the last only rescales them. Otherwise it reads the input again.
+
+
+cdef inline bint parks_exponentials(const Job* job, const real* like) noexcept nogil:
+    return has_output(job) and is_plain(job) and holds(output_of(job), like)
+
+
+cdef inline real* statistics_of(const Job* job, index row, index segment, real* _) noexcept nogil:
+    """The segment after the last stands for the whole row."""
+    cdef index place = row * (objective_of(job).tiling.segments + 1) + segment
+    return <real*>objective_of(job).segment_statistics + place * STATISTICS
+
+
+cdef void save_statistics(
+    const Job* job, index start, index count, index segment, real* table
+) noexcept nogil:
+    cdef index r, k
+    for r in range(count):
+        for k in range(STATISTICS):
+            statistics_of(job, start + r, segment, table)[k] = table[PEAK + k * LANES + r]
+
+
+cdef void merge_segments(const Job* job, index row, real* table) noexcept nogil:
+    """Put the statistics of a whole row in the table's first place."""
+    cdef index segments = objective_of(job).tiling.segments, s, top = 0
+    cdef const real* all = statistics_of(job, row, 0, table)
+    cdef Sum excess = Sum(0, 0), mass = Sum(0, 0), spread = Sum(0, 0)
+    cdef real peak, part_peak, part_excess, part_mass, part_spread, gap
+    for s in range(segments):
+        top = s if all[s * STATISTICS] > all[top * STATISTICS] else top
+    peak = all[top * STATISTICS]
+    for s in range(segments):
+        part_peak, part_excess, part_mass, part_spread = all[0], all[1], all[2], all[3]
+        gap = gap_below(peak, part_peak)
+        add(&excess, part_excess if s == top else (1 + lowered(part_excess)) * lifted_exp(-gap))
+        add(&mass, part_mass)
+        add(&spread, part_spread + times(part_mass, gap))
+        all += STATISTICS
+    table[PEAK], table[EXCESS] = peak, <real>total_of(&excess)
+    table[MASS], table[SPREAD] = <real>total_of(&mass), <real>total_of(&spread)
+
+
+cdef void measure_segment(const Job* job, Task* task, real* table) noexcept nogil:
+    cdef const Tiling* tiling = &objective_of(job).tiling
+    cdef Tile tile = numbered_tile(job, tiling, task.number)
+    cdef Tile following = numbered_tile(job, tiling, task.number + 1)
+    cdef int64_t[LANES] labels
+    cdef Lookahead[3] ahead
+    ahead[0], ahead[1] = lookahead_at_tile(operand_in(job, INPUT), &following), no_lookahead(table)
+    cdef bint parks = parks_exponentials(job, table)
+    if parks:
+        ahead[1] = lookahead_at_tile(output_of(job), &tile)
+    ahead[2] = lookahead_at_probabilities(job, &following)
+    read_rows(job, task, tile.row, tile.rows, table, labels)
+    measure_tile(job, task, &tile, labels, table, ahead, parks)
+    if parks and not is_masked(&tile, table):
+        fill(table + ROW_FACTOR, LANES, lowered(<real>1))
+        store_scaled(
+            output_of(job), &tile, scratch_tile(job, task, LOGITS, table), table + ROW_FACTOR
+        )
+    save_statistics(job, tile.row, tile.rows, task.number % tiling.segments, table)
+
+
+cdef void rescale_parked(
+    const Job* job, Task* task, const Tile* tile, int64_t* labels, real* table
+) noexcept nogil:
+    cdef const Operand* grad = output_of(job)
+    cdef index segment = task.number % objective_of(job).tiling.segments, r
+    cdef real* exps = scratch_tile(job, task, LOGITS, table)
+    cdef real[LANES] own, unused
+    cdef real gap
+    find_factors(tile, has_ids(job), table)
+    find_shortfalls(tile, table, &own[0])
+    for r in range(tile.rows):
+        gap = gap_below(table[PEAK + r], statistics_of(job, tile.row + r, segment, table)[0])
+        own[r] = times(table[ROW_FACTOR + r], -lowered(own[r])) * table[SCALE_REST + r]
+        table[ROW_FACTOR + r] *= exp_nonpositive(-gap)
+        labels[r] = labels[r] if has_class(tile, labels[r]) else NO_LABEL
+    load_logits(grad, tile, exps, &unused[0])
+    store_derivatives(grad, tile, exps, table)
+    write_at_labels(grad, tile.row, tile.rows, labels, &own[0])
+
+
+cdef void differentiate_segment(const Job* job, Task* task, real* table) noexcept nogil:
+    cdef const Tiling* tiling = &objective_of(job).tiling
+    cdef Tile tile = numbered_tile(job, tiling, task.number)
+    cdef Tile following = numbered_tile(job, tiling, task.number + 1)
+    cdef int64_t[LANES] labels
+    cdef Lookahead[2] ahead
+    cdef const real* merged
+    cdef index r, k
+    read_rows(job, task, tile.row, tile.rows, table, labels)
+    for r in range(tile.rows):
+        merged = statistics_of(job, tile.row + r, tiling.segments, table)
+        for k in range(STATISTICS):
+            table[PEAK + k * LANES + r] = merged[k]
+        if is_plain(job) and table[MASS + r] != 0:  # then the spread is the label's gap times it
+            table[HIDDEN + r] = lifted_exp(-table[SPREAD + r] / table[MASS + r])
+    if parks_exponentials(job, table) and not is_masked(&tile, table):
+        rescale_parked(job, task, &tile, labels, table)
+        return
+    ahead[0] = lookahead_at_tile(operand_in(job, INPUT), &following)
+    ahead[1] = lookahead_at_tile(output_of(job), &tile)
+    reread_tile(job, task, &tile, labels, table, ahead)
+    write_tile(job, task, &tile, labels, table)
+
+
+cdef void measure_segment_task(const Job* job, Task* task) noexcept nogil:
+    if job.is_double:
+        measure_segment(job, task, <double*>task.scratch)
+    else:
+        measure_segment(job, task, <float*>task.scratch)
+
+
+cdef void differentiate_segment_task(const Job* job, Task* task) noexcept nogil:
+    if job.is_double:
+        differentiate_segment(job, task, <double*>task.scratch)
+    else:
+        differentiate_segment(job, task, <float*>task.scratch)

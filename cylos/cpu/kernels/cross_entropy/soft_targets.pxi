@@ -1,0 +1,62 @@
+# Cross-entropy's coefficients apart from a class id's own: probabilities, and what smoothing
+# spreads, times the class weights.
+
+
+cdef void validate_probabilities(
+    const Job* job, Task* task, const Tile* tile, const real* table, real* values
+) noexcept nogil:
+    cdef const Layout* layout = operand_in(job, TARGET).layout
+    cdef real[LANES] weights
+    cdef index run, line, lane, row, label
+    if not any_outside(layout, values, size_of(tile)):
+        return
+    for run in range(runs_in(tile)):
+        to_lanes(tile, table + ROW_WEIGHT + run, &weights[0])
+        for line in range(tile.lines):
+            lane = poison_outside(layout, values, &weights[0], LANES, values)
+            if lane >= 0:
+                row = lane if tile.across else run
+                label = line if tile.across else line * LANES + lane
+                report(task, TARGET, (tile.row + row) * job.classes + tile.first_class + label)
+            values += LANES
+
+
+cdef void weigh_classes(const Job* job, const Tile* tile, real* coefficients) noexcept nogil:
+    cdef real[BLOCK] weights
+    cdef Tile run = tile[0], part
+    cdef index block, r, first, i
+    run.rows = tile.rows if tile.across else 1
+    for r in range(runs_in(tile)):
+        run.row = tile.row + r
+        for block in range(ceil_div(tile.lines, BLOCK_LINES)):
+            first = block * BLOCK_LINES
+            part = part_of(&run, first)
+            load_tile(operand_in(job, WEIGHT), &part, &weights[0], <real>0)
+            for i in range(part.lines * LANES):
+                coefficients[i] = times(coefficients[i], weights[i])
+            coefficients += part.lines * LANES
+
+
+cdef void load_coefficients(
+    const Job* job, Task* task, const Tile* tile, const real* table
+) noexcept nogil:
+    cdef real* into = scratch_tile(job, task, COEFFICIENT_TILE, <real*>table)
+    cdef double smoothing = objective_of(job).smoothing
+    cdef real kept = <real>(1 - smoothing), shared = <real>(smoothing / job.classes)
+    cdef index run, i, pitch = tile.lines * LANES
+    if has_ids(job):
+        fill(into, size_of(tile), <real>0)
+    else:
+        load_tile(operand_in(job, TARGET), tile, into, <real>0)
+        validate_probabilities(job, task, tile, table, into)
+    for run in range(runs_in(tile) if shared != 0 else 0):
+        for i in range(run * pitch, run * pitch + (pitch if tile.across else tile.classes)):
+            into[i] = into[i] * kept + shared
+    if has(job, WEIGHT) and has_soft_targets(job):
+        weigh_classes(job, tile, into)
+
+
+cdef inline bint tiles_share_coefficients(const Job* job) noexcept nogil:
+    """Whether those of a task's first tile, which is its largest, serve for all."""
+    cdef bint has_whole_rows = objective_of(job).tiling.segments == 1
+    return has_ids(job) and has_whole_rows and is_uniform(operand_in(job, WEIGHT))

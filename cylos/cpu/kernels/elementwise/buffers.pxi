@@ -1,0 +1,55 @@
+# A block's buffers, and the way of its results from there to their arrays.
+
+cdef enum:
+    # The odd line keeps the buffers off each other's cache sets.
+    BUFFER = LONG_BLOCK + LANES
+    LONG_RUN = 4 * LANES
+    LEAD = 4 * LANES  # of prefetching
+
+cdef enum:
+    ARGUMENT_BUFFERS = 0
+    TERM_BUFFERS = ARGUMENT_BUFFERS + MAX_ARGUMENTS
+    WEIGHT_BUFFER = TERM_BUFFERS + TERMS
+    SAMPLE_WEIGHT_BUFFER, SCALE_BUFFER, WEIGHED_BUFFER, BUFFERS
+
+
+cdef inline number* buffer_at(number* scratch, int which) noexcept nogil:
+    return scratch + which * BUFFER
+
+
+cdef index next_block_size(const Job* job, Role leader, index start, index stop) noexcept nogil:
+    """Cut blocks where that lets them be used in place: at the leader's gaps, and before a tail."""
+    cdef const Operand* operand = operand_in(job, leader)
+    cdef bint is_weighted = has(job, WEIGHT) or has(job, SAMPLE_WEIGHT)
+    cdef index count = min(<index>(BLOCK if is_weighted else LONG_BLOCK), stop - start)
+    if operand.data != NULL and operand.layout.shape[0] >= LONG_RUN:
+        count = locate(operand, start, count).length
+    return count - count % LANES if count >= LONG_RUN else count
+
+
+cdef inline number* place_for_result(
+    const Operand* result, index start, index count, number* buffer
+) noexcept nogil:
+    """The vector loops do not allow a result to lie over an argument."""
+    return buffer if result.is_in_place else place_for(result, start, count, buffer)
+
+
+cdef inline Role role_of_term(int term) noexcept nogil:
+    if term == LOSS_TERM:
+        return VALUE
+    return HESSIAN if term == HESSIAN_TERM else GRAD_0 + (term - GRAD_TERMS)
+
+
+cdef inline bint wants_term(const Job* job, int term) noexcept nogil:
+    if role_of_term(term) == job.summed:
+        return has(job, VALUE)
+    return term != LOSS_TERM and has(job, role_of_term(term))
+
+
+cdef inline void write_term(
+    const Job* job, Task* task, int term, index start, index count, const real* values
+) noexcept nogil:
+    if role_of_term(term) == job.summed:
+        deliver(job, task, start, count, values)
+    else:
+        scatter(operand_in(job, role_of_term(term)), start, count, values)

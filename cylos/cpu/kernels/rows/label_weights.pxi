@@ -1,0 +1,50 @@
+# The labels' summed weights: the denominator of a mean over class ids.
+
+
+cdef bint count_good_labels(const Job* job, Task* task) noexcept nogil:
+    """The shortcut for part of one group, with no weights. It gives up at a bad label."""
+    cdef int64_t[BLOCK] buffer
+    cdef int64_t label, counted = 0, bad = 0
+    cdef Ids ids = ids_of(job)
+    cdef const int64_t* labels
+    cdef index block, start, count, r
+    for block in range(ceil_div(task.stop - task.start, BLOCK)):
+        start = task.start + block * BLOCK
+        count = min(<index>BLOCK, task.stop - start)
+        labels = fetch(operand_in(job, TARGET), start, count, &buffer[0])
+        for r in range(count):
+            label = checked_label(ids, labels[r])
+            counted += label >= 0
+            bad |= label == BAD_LABEL
+    if not bad:
+        deliver_total(job, task, task.stop - task.start, counted)
+    return not bad
+
+
+cdef void add_label_weights(const Job* job, Task* task, real* table) noexcept nogil:
+    cdef int64_t[LANES] labels
+    cdef index start = task.start, count, r
+    cdef bint has_weights = has(job, WEIGHT) or has(job, SAMPLE_WEIGHT)
+    if not has_weights and task.stop - start <= task.left and count_good_labels(job, task):
+        return
+    while start < task.stop:
+        count = min(<index>LANES, task.stop - start)
+        read_row_weights(job, start, count, table)
+        read_labels(job, task, start, count, table, labels, False)
+        read_label_weights(job, start, count, labels, table)
+        for r in range(count):
+            table[ROW_LOSS + r] = table[ROW_WEIGHT + r] * table[LABEL_WEIGHT + r]
+        deliver(job, task, start, count, table + ROW_LOSS)
+        start += count
+
+
+cdef void label_weights_task(const Job* job, Task* task) noexcept nogil:
+    if job.is_double:
+        add_label_weights(job, task, <double*>task.scratch)
+    else:
+        add_label_weights(job, task, <float*>task.scratch)
+
+
+cdef int run_label_weights(Job* job) except -1 nogil:
+    cdef Schedule schedule = schedule_items(job, label_weights_task, TASK_ELEMENTS)
+    return run_schedule(job, schedule, TABLE_SIZE * real_size(job))

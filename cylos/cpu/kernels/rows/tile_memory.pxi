@@ -1,0 +1,101 @@
+# Finding tiles in arrays, and reading them into scratch memory.
+
+
+cdef inline Patch no_rows() noexcept nogil:
+    return Patch(NULL, 0, 0, 0, 0, 0)
+
+
+cdef inline char* row_after(const Operand* operand, Patch* rows, index row) noexcept nogil:
+    """The address of `row`, for rows in turn. `rows` has the evenly spaced ones to come."""
+    if rows.length == 0:
+        rows[0] = locate(operand, row, LANES)
+    rows.data, rows.length = rows.data + rows.stride, rows.length - 1
+    return rows.data - rows.stride
+
+
+cdef inline Patch tile_patch(const Operand* operand, const Tile* tile, index row) noexcept nogil:
+    """As much of the tile as is evenly spaced in memory, from its row-th row on."""
+    cdef index class_stride = operand.layout.class_stride
+    cdef Patch rows = locate(operand, tile.row + row, tile.rows - row)
+    cdef char* data = rows.data + tile.first_class * class_stride
+    if tile.across:
+        return Patch(data, rows.length, rows.stride, tile.classes, class_stride, LANES)
+    return Patch(data, tile.classes, class_stride, 1, 0, 0)
+
+
+cdef inline real* lines_in_place(
+    const Operand* operand, const Tile* tile, index* pitch, const real* buffer
+) noexcept nogil:
+    """The address of a tile across rows that lies in memory as lines `pitch` apart, or NULL."""
+    cdef Patch patch = tile_patch(operand, tile, 0)
+    if patch.stride != sizeof(real) or patch.length != LANES or not holds(operand, buffer):
+        return NULL
+    pitch[0] = patch.run_stride // <index>sizeof(real)
+    return <real*>patch.data
+
+
+cdef inline bint has_rows_in_place(
+    const Operand* operand, const Tile* tile, const real* buffer
+) noexcept nogil:
+    """Whether rows can be used as they lie, with a last line that overlaps the one before it."""
+    cdef bint is_dense = operand.layout.class_stride == sizeof(real) and holds(operand, buffer)
+    return is_dense and tile.classes >= LANES
+
+
+cdef inline Patch classes_at(
+    const Operand* operand, const Tile* tile, char* row, index first, index most
+) noexcept nogil:
+    """Up to `most` of a row's classes in the tile, from its `first` on."""
+    cdef index stride = operand.layout.class_stride, count = min(most, tile.classes - first)
+    return Patch(row + (tile.first_class + first) * stride, count, stride, 1, 0, 0)
+
+
+cdef inline void pad_run(const Tile* tile, real* run, real padding) noexcept nogil:
+    """Call this before the run's classes are written, since it fills the whole last line."""
+    if tile.classes % LANES:
+        fill(run + (tile.lines - 1) * LANES, LANES, padding)
+
+
+cdef void load_across(const Operand* operand, const Tile* part, real* buffer) noexcept nogil:
+    cdef index row = 0
+    cdef Patch patch
+    while row < part.rows:
+        patch = tile_patch(operand, part, row)
+        if needs_transposing(operand.layout, &patch):
+            read_transposed(operand, &patch, buffer + row)
+        else:
+            read_patch(operand.layout.dtype, &patch, buffer + row)
+        row += patch.length
+
+
+cdef void load_tile(
+    const Operand* operand, const Tile* tile, real* buffer, real padding
+) noexcept nogil:
+    cdef Patch rows = no_rows(), patch
+    cdef index block, row, first
+    cdef Tile part
+    if tile.across:
+        if tile.rows < LANES:
+            fill(buffer, tile.lines * LANES, padding)
+        for block in range(ceil_div(tile.lines, BLOCK_LINES)):
+            first = block * BLOCK_LINES
+            part = part_of(tile, first)
+            load_across(operand, &part, buffer + first * LANES)
+        return
+    for row in range(tile.row, tile.row + tile.rows):
+        pad_run(tile, buffer, padding)
+        patch = classes_at(operand, tile, row_after(operand, &rows, row), 0, tile.classes)
+        read_patch(operand.layout.dtype, &patch, buffer)
+        buffer += tile.lines * LANES
+
+
+cdef Lookahead lookahead_at_tile(const Operand* operand, const Tile* tile) noexcept nogil:
+    if operand.data == NULL or tile.rows <= 0:
+        return no_lookahead(operand)
+    cdef Patch patch = tile_patch(operand, tile, 0)
+    cdef index itemsize = operand.layout.itemsize, span = LANES * itemsize
+    if patch.stride == itemsize:
+        return lookahead_at(patch.data, patch.run_stride if tile.across else span)
+    if tile.across and patch.run_stride == itemsize:
+        return lookahead_at(patch.data, span)
+    return no_lookahead(operand)

@@ -1,0 +1,33 @@
+// The multi-class margin loss: a hinge, or its square, between the label and each other class.
+
+template <class T> INLINE void multi_margin(const Job& job) {
+    typedef RealOf<T> real;
+    real margin = real(job.options[MARGIN]);
+    bool squares = job.options[POWER] == 2, wants_grad = has(job, INPUT_GRAD);
+    for_each_item<real>(job, [&](Index row) {
+        Sample<real> sample = weighed_sample_at<real>(job, row, true);
+        real weight = times(sample.factor(), sample.label_weight);
+        if (weight == 0 && wants_grad) clear<T>(job, INPUT_GRAD, row, 0, job.classes);
+        if (weight == 0 || !job.has_results) return real(0);
+        real own = score_at_label<T>(job, row, sample);
+        Scale<real> scale = wants_grad ? row_scale(job, row, weight) : Scale<real>{};
+        Run<T> scores = row_of<T>(job, INPUT, row), grad = row_of<T>(job, INPUT_GRAD, row);
+        Sum<real> losses, slopes;
+        for_each_score<FIRST_READ>(job, scores, 0, job.classes, [&](Index j, auto x) {
+            real loss = 0, slope = 0;
+            FOR_EACH(k, x) {
+                real hinge = at_least((x.at[k] - own) + margin, real(0));
+                if (j + k == sample.label) hinge = 0;
+                x.at[k] = squares ? 2 * hinge : hinge > 0 ? 1 : hinge;
+                loss += squares ? hinge * hinge : hinge, slope += x.at[k];
+                x.at[k] = scale.of(x.at[k]);
+            }
+            losses.add(loss), slopes.add(slope);
+            if (wants_grad) grad.store(j, x);
+        });
+        real slope = sum_across(job.team, slopes.value());  // after which the label's 0 is stored
+        if (wants_grad && sample.label >= 0 && lane_in_team(job) == 0)
+            grad.store(sample.label, Strip<real, 1>{scale.of(0 - slope)});
+        return weight * real(sum_across(job.team, losses.value()));
+    });
+}

@@ -1,0 +1,27 @@
+// (p - q) * G in one pass, for probabilities p, smoothed class ids q, and G in ELEMENT_SCALE.
+
+template <class T> INLINE void softmax_backward(const Job& job) {
+    typedef RealOf<T> real;
+    double alpha = job.options[SMOOTH_ALPHA];
+    real at_label = real(1 - alpha);
+    real elsewhere = job.classes > 1 ? real(alpha / (job.classes - 1)) : real(0);
+    for_each_item<real>(job, [&](Index row) {
+        Sample<real> sample = sample_at<real>(job, row, true);
+        if (!job.has_results) return real(0);
+        if (sample.weight == 0) return clear<T>(job, RESULT, row, 0, job.classes), real(0);
+        Scale<real> scale = row_scale(job, row, sample.factor());
+        Run<T> grad = row_of<T>(job, RESULT, row);
+        for_each_score<FIRST_READ>(
+            job, row_of<T>(job, INPUT, row), 0, job.classes, [&](Index j, auto p) {
+                FOR_EACH(k, p) p.at[k] -= j + k == sample.label ? at_label : elsewhere;
+                if (has(job, ELEMENT_SCALE)) {
+                    Run<T> scales = row_of<T>(job, ELEMENT_SCALE, row);
+                    auto incoming = scales.template load<decltype(p)::size>(j);
+                    FOR_EACH(k, p) p.at[k] *= incoming.at[k];
+                }
+                FOR_EACH(k, p) p.at[k] = scale.of(p.at[k]);
+                grad.store(j, p);
+            });
+        return real(0);
+    });
+}

@@ -1,0 +1,62 @@
+// Scalar functions. Among them are the primitives of formulas, which primitives.py describes.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#define INLINE __device__ __forceinline__
+
+INLINE float infinity() { return __uint_as_float(0x7f800000u); }
+INLINE float not_a_number() { return __uint_as_float(0x7fc00000u); }
+
+// Of a positive x.
+INLINE float nearest_normal(float x) { return fmin(fmax(x, 0x1p-126f), 0x1.fffffep127f); }
+INLINE double nearest_normal(double x) { return fmax(x, 0x1p-1022); }
+
+// max(x, floor), with a NaN x kept.
+template <class real> INLINE real at_least(real x, real floor) { return x < floor ? floor : x; }
+
+// The product, where a zero coefficient cancels even an infinity or a NaN.
+template <class real> INLINE real times(real coefficient, real x) {
+    return coefficient == 0 ? real(0) : coefficient * x;
+}
+
+template <class real> INLINE real nan_if_nan(real x, real result) { return x == x ? result : x; }
+
+// peak - x, which is 0 for the peak itself even if that is infinite.
+template <class real> INLINE real gap_below(real peak, real x) {
+    return x == peak ? real(0) : peak - x;
+}
+
+template <class real> INLINE real magnitude(real x) { return fabs(x); }
+template <class real> INLINE real square_root(real x) { return sqrt(x); }
+template <class real> INLINE real tanh_any(real x) { return tanh(x); }
+
+// CUDA's own serve every domain.
+template <class real> INLINE real exp_any(real x) { return exp(x); }
+template <class real> INLINE real exp_nonpositive(real x) { return exp(x); }
+template <class real> INLINE real expm1_nonpositive(real x) { return expm1(x); }
+template <class real> INLINE real expm1_near_zero(real x) { return expm1(x); }
+template <class real> INLINE real log_any(real x) { return log(x); }
+template <class real> INLINE real log1p_to_one(real x) { return log1p(x); }
+template <class real> INLINE real log1p_from_minus_half(real x) { return log1p(x); }
+template <class real> INLINE real log1p_finite(real x) { return log1p(x); }
+
+template <class real> INLINE real sech_squared(real x) {
+    real e = exp(-2 * fabs(x)), inverse = 1 / (1 + e);
+    return 4 * e * inverse * inverse;
+}
+
+// CuPy's kernels read a subnormal float as 0, so its digits are taken from its bits.
+INLINE float times_2_to_24(float x) {
+    unsigned bits = __float_as_uint(x) & 0x7fffffffu;
+    return bits < 0x00800000u ? float(bits) * 0x1p-125f : x * 0x1p24f;
+}
+INLINE double times_2_to_24(double x) { return x * 0x1p24; }
+
+template <class real> INLINE real log_to_one(real x) {
+    bool is_tiny = x < real(0x1p-100);
+    return log(is_tiny ? times_2_to_24(x) : x) - (is_tiny ? real(24 * 0.6931471805599453) : 0);
+}
+
+template <class real> INLINE real power_to_one(real base, real exponent) {
+    return exp(times(exponent, log(base)));
+}
