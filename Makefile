@@ -70,6 +70,7 @@ lint: .venv/.group-lint
 	$(BIN)/ruff format --check .
 	PATH="$(BIN):$$PATH" cython-lint cylos/*.pyx cylos/cpu/kernels/*/*.pxi \
 		stress/accuracy/*.pyx stress/accuracy/*.pxi
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 compare: build .venv/.group-peers

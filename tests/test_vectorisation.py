@@ -49,12 +49,13 @@ def test_hot_loops_use_the_widest_vectors(level, c_type, name):
     assert sum(count(loop, packed) > 0 for loop in loops) >= HOT_LOOPS[name]
 
 
-@pytest.mark.parametrize("formula", formulas(), ids=lambda formula: formula.name)
-def test_no_formula_has_a_scalar_loop_or_calls_a_function(level, c_type, formula):
-    sweep = functions_of(level)[f"sweep_{formula.name}", c_type]
-    assert not [text for _, text in sweep if re.match("call(?!.*stack_chk)", text)]
+def test_no_formula_has_a_scalar_loop_or_calls_a_function(level, c_type):
     # A formula that branches leaves no innermost loop to look at, but cannot hide its arithmetic.
-    # Only what follows from the options is computed singly, before each of the six loops.
-    scalar = rf"{ARITHMETIC}s[sd] "
-    assert not [loop for loop in innermost_loops(sweep) if count(loop, scalar)]
-    assert count((text for _, text in sweep), scalar) <= 2 + 6 * len(formula.options)
+    # Only what follows from the options is computed singly, before the loops.
+    scalar, singly = rf"{ARITHMETIC}s[sd] ", {}
+    for formula in formulas():
+        sweep = functions_of(level)[f"sweep_{formula.name}", c_type]
+        assert not [text for _, text in sweep if re.match("call(?!.*stack_chk)", text)], formula
+        assert not [loop for loop in innermost_loops(sweep) if count(loop, scalar)], formula
+        singly[formula.name] = count((text for _, text in sweep), scalar)
+    assert sum(singly.values()) <= 2 * len(singly), singly

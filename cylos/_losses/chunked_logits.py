@@ -141,7 +141,7 @@ class _Gradients:
             xp.add(part, xp.matmul(of_logits.T[block], features, out=room[: len(part)]), out=part)
 
     def finish(self) -> dict[str, Array]:
-        given = dict(zip(LAYER, self._layer, strict=True))
+        given: dict[str, Array] = dict(zip(LAYER, self._layer, strict=True))
         return {
             grad_of(name): total.reshape(given[name].shape).astype(
                 _result_dtype(given[name]), copy=False

@@ -8,6 +8,7 @@ from cylos._declarations.operator import (
     CLASS_WEIGHT,
     NEARLY_PROBABILITY,
     Argument,
+    Check,
     CoreAxis,
     Declaration,
     Extent,
@@ -31,8 +32,8 @@ _OF_IDS = {
     "target": Argument(Extent.IDS, differentiable=False),
     "weight": CLASS_WEIGHT,
 }
-_CLASS_OPTIONS = {"axis": optional_integer, "ignore_index": optional_integer}
-_ADJUSTMENTS = {
+_CLASS_OPTIONS: dict[str, Check] = {"axis": optional_integer, "ignore_index": optional_integer}
+_ADJUSTMENTS: dict[str, Check] = {
     "label_smoothing": fraction,
     "z_loss": finite_non_negative,
     "softcap": optional(positive),

@@ -23,6 +23,8 @@ _BUSY_CORES = 1.5
 class Account:
     """Python threads may race to update it, which at worst misjudges one call."""
 
+    _repeats: int
+
     def __init__(self) -> None:
         self.reset()
 
@@ -51,7 +53,7 @@ class Account:
     def _pause(self, seconds: float, repeats: int) -> None:
         self._paused_at, self._processor_time = monotonic(), process_time()
         self._seconds = seconds
-        self._repeats: int = repeats
+        self._repeats = repeats
 
 
 _accounts: defaultdict[int, Account] = defaultdict(Account)
