@@ -8,7 +8,8 @@ import numpy as np
 
 import cylos
 
-from .catalogue import LOSSES, Shape, label_lists, scores, weights
+from .catalogue import LOSSES
+from .catalogue.samplers import Shape, label_lists, scores, weights
 
 DTYPES = {
     np.dtype(t).name: np.dtype(t) for t in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)
@@ -63,9 +64,7 @@ class Case(NamedTuple):
         return lambda: function(*arguments, **options)
 
 
-ELEMENTWISE = [
-    name for name, entry in LOSSES.items() if not (entry.over_classes or entry.over_rows)
-]
+ELEMENTWISE = [name for name, entry in LOSSES.items() if entry.is_elementwise]
 LOGITS = "binary_cross_entropy_with_logits"
 ADJUSTMENTS = [{"z_loss": 1e-4}, {"softcap": 30.0}]
 

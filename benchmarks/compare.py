@@ -48,8 +48,15 @@ def load(contender: str, name: str) -> list[np.ndarray] | None:
     if results is None:
         return []
     results, factors = results if isinstance(results, Scaled) else (results, (1, 1))
-    results = results if isinstance(results, tuple) else (results,)
-    return [_as_numpy(r).ravel()[::101] * f for r, f in zip(results, factors, strict=False)]
+    return [
+        _as_numpy(array).ravel()[::101] * factor
+        for result, factor in zip(_as_tuple(results), factors, strict=False)
+        for array in _as_tuple(result)
+    ]
+
+
+def _as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
 
 
 def take_turn() -> float:

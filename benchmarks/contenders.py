@@ -1,7 +1,7 @@
 """How each contender computes a case. Each imports its library only when asked.
 
 A contender takes a case and its arguments. It returns a function that gives the value and
-the gradient, or None if the library has no such operator.
+the gradients, or None if the library has no such operator.
 """
 
 import ctypes
@@ -37,6 +37,20 @@ def to_torch(array: np.ndarray) -> Any:
     return torch.from_numpy(array)
 
 
+def _torch_lacks(case: Case) -> bool:
+    from torch.nn import functional
+
+    from .torch_ports import PORTS
+
+    return case.function in LOSSES.keys() - PORTS.keys() - set(dir(functional))
+
+
+def _wrt(case: Case) -> tuple[int, ...]:
+    """The positions of the arguments whose gradients cylos returns."""
+    entry = LOSSES[case.function]
+    return tuple(map(entry.positional.index, entry.predictions))
+
+
 def _torch_function(case: Case) -> Callable[..., Any]:
     import torch
 
@@ -50,7 +64,7 @@ def _torch_function(case: Case) -> Callable[..., Any]:
 
 def torch_eager(case: Case, *arrays: np.ndarray) -> Call | None:
     # With that many labels, it would take seconds for each call.
-    if case.hessian or (case.labels or 0) * arrays[0].size > 10**8:
+    if _torch_lacks(case) or case.hessian or (case.labels or 0) * arrays[0].size > 10**8:
         return None
     return eager_on(case, *map(to_torch, arrays))
 
@@ -61,19 +75,20 @@ def eager_on(case: Case, *tensors: Any) -> Call:
     function = _torch_function(case)
     if case.function not in LOSSES:
         return lambda: function(*tensors)
-    input, target = tensors[0].detach().requires_grad_(), tensors[1]
-    ones = torch.ones_like(function(input, target))
+    tensors = tuple(tensor.detach() for tensor in tensors)
+    leaves = [tensors[position].requires_grad_() for position in _wrt(case)]
+    ones = torch.ones_like(function(*tensors))
 
     def call() -> tuple[Any, Any]:
-        value = function(input, target)
-        return value, torch.autograd.grad(value, input, ones)[0]
+        value = function(*tensors)
+        return value, torch.autograd.grad(value, leaves, ones)
 
     return call
 
 
 def torch_compile(case: Case, *arrays: np.ndarray) -> Call | None:
     # With labels, it calls the eager kernel, or builds a tensor of classes^2 for each row.
-    if case.hessian or case.labels:
+    if _torch_lacks(case) or case.hessian or case.labels:
         return None
     return compiled_on(case, *map(to_torch, arrays))
 
@@ -83,8 +98,8 @@ def compiled_on(case: Case, *tensors: Any) -> Call:
 
     function = _torch_function(case)
 
-    def total_and_value(input: Any, target: Any) -> tuple[Any, Any]:
-        value = function(input, target)
+    def total_and_value(*tensors: Any) -> tuple[Any, Any]:
+        value = function(*tensors)
         return value.sum(), value
 
     torch.compiler.reset()
@@ -92,9 +107,9 @@ def compiled_on(case: Case, *tensors: Any) -> Call:
         return partial(torch.compile(function, dynamic=False), *tensors)
     # One graph for both passes lets the compiler fuse them.
     if function(*tensors).ndim:
-        both = torch.func.grad(total_and_value, has_aux=True)
+        both = torch.func.grad(total_and_value, _wrt(case), has_aux=True)
     else:
-        both = torch.func.grad_and_value(lambda input, target: function(input, target))
+        both = torch.func.grad_and_value(lambda *tensors: function(*tensors), _wrt(case))
     compiled = torch.compile(both, dynamic=False)
     return lambda: compiled(*tensors)[::-1]
 
@@ -111,7 +126,7 @@ def jitted_optax(case: Case, *arrays: np.ndarray) -> Call | None:
         return None  # float16 overflows in its mean
     else:
         unreduced = partial(UNREDUCED[case.function], **case.options)
-        function = jax.value_and_grad(lambda x, t: unreduced(x, t).mean())
+        function = jax.value_and_grad(lambda *arrays: unreduced(*arrays).mean(), _wrt(case))
         if case.vmapped or case.function == "sigmoid_cross_entropy_with_logits":
             function = jax.vmap(function)
     jitted, on_device = jax.jit(function), [jax.numpy.asarray(array) for array in arrays]
@@ -166,6 +181,8 @@ def memory_limit(case: Case, *arrays: np.ndarray) -> Call | None:
     if arrays[0].size < 2**16:  # only the cost of calling would be measured
         return None
     if case.hessian or case.function in ("nll_loss", "logsumexp"):  # which move other bytes
+        return None
+    if case.function in LOSSES and len(_wrt(case)) > 1:  # the loop writes one array
         return None
     loops, size = _memory_loops(), arrays[0].nbytes
     streamed = [a.ctypes.data for a in arrays if a.nbytes == size]

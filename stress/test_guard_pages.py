@@ -11,8 +11,8 @@ from tests.support import arrays
 from tests.support.guard_cases import PLACEMENTS, REGIMES, check_case
 from tests.support.operators import OPERATORS, pick
 
-# The other elementwise losses differ from this one only in a formula, which sees no memory.
-ONE_DRIVER = [name for name, e in LOSSES.items() if not (e.over_classes or e.over_rows)]
+# The other such losses differ from this one only in a formula, which sees no memory.
+ONE_DRIVER = [name for name, e in LOSSES.items() if e.is_elementwise and len(e.positional) == 2]
 ONE_DRIVER.remove("binary_cross_entropy_with_logits")
 
 

@@ -36,9 +36,11 @@ COMMON = [
 
 @pytest.mark.parametrize(("keywords", "error", "message"), COMMON)
 def test_bad_common_keyword(entry, rng, keywords, error, message):
-    input, target = entry.sample(rng, (4, 3))
+    input, *rest = entry.sample(rng, (4, 3))
+    if "out" in keywords:
+        keywords = {"out": entry.like_grad(keywords["out"])}
     with pytest.raises(error, match=message):
-        entry.loss.grad(input.astype(np.float32), target, **{"reduction": "mean", **keywords})
+        entry.loss.grad(input.astype(np.float32), *rest, **{"reduction": "mean", **keywords})
 
 
 @pytest.mark.parametrize(
@@ -53,8 +55,8 @@ def test_bad_common_keyword(entry, rng, keywords, error, message):
     ],
 )
 def test_bad_input(entry, input, error, message):
-    with pytest.raises(error, match=message):
-        entry.loss(input, X)
+    with pytest.raises(error, match=message.replace("input", entry.first)):
+        entry.loss(input, *[X] * len(entry.positional[1:]))
 
 
 @pytest.mark.parametrize(

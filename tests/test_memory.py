@@ -20,14 +20,14 @@ def test_shifted_half_precision_logits_are_not_copied(set_threads, method):
 @pytest.mark.parametrize("shape", [(2_000_000, 8), (2000, 8000)], ids=str)
 def test_strides_dtypes_and_weights_cost_no_copies(entry, rng, set_threads, shape, order):
     set_threads(2)
-    _, target = entry.sample(rng, (1, shape[1]))
+    _, *rest = entry.sample(rng, (1, shape[1]))
     input = np.zeros(shape, np.float32, order)[::-1]
-    target = np.repeat(target.astype(np.int16), shape[0], axis=0)
+    rest = [np.repeat(array.astype(np.int16), shape[0], axis=0) for array in rest]
     keywords = {name: np.ones(shape[1], np.int8) for name in entry.arrays}
     keywords["sample_weight"] = np.ones(shape[0], bool)
     keywords["reduction"] = "mean"
     tiles = 2 * 2048 * 64 * 4 * (order == "F")
-    extra = extra_bytes(entry.loss.value_and_grad, input, target, **keywords)
+    extra = extra_bytes(entry.loss.value_and_grad, input, *rest, **keywords)
     rows = 2 * 10 * input[0].nbytes
     assert extra < input.nbytes / 100 + tiles + rows
 

@@ -13,6 +13,7 @@ import cylos
 from cylos import _runtime, _threads
 from cylos.cpu import _backend as cpu
 from tests.support import arrays
+from tests.support.operators import flat
 from tests.support.processes import python
 
 needs_openmp = pytest.mark.skipif(_runtime.openmp() is None, reason="a serial build")
@@ -22,13 +23,13 @@ needs_openmp = pytest.mark.skipif(_runtime.openmp() is None, reason="a serial bu
 @pytest.mark.parametrize("layout", [arrays.contiguous, arrays.fortran])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_same_bits_at_any_thread_count(entry, rng, set_threads, shape, layout, dtype):
-    input, target = entry.sample(rng, shape)
+    input, *rest = entry.sample(rng, shape)
     input, weights = layout(input.astype(dtype)), rng.random(shape[0])
     results = []
     for threads in 1, 2, 3, 2:
         set_threads(threads)
-        pair = entry.loss.value_and_grad(input, target, sample_weight=weights, reduction="mean")
-        results.append(arrays.bits(*pair))
+        pair = entry.loss.value_and_grad(input, *rest, sample_weight=weights, reduction="mean")
+        results.append(arrays.bits(*flat(pair)))
     assert all(result == results[0] for result in results)
 
 

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-import cylos
+from benchmarks import catalogue
+from benchmarks.catalogue.samplers import signs
 from benchmarks.torch_ports import PORTS
 from cylos._engine import execute
 from cylos.cpu import _backend as cpu
 from stress.accuracy.subject import Case, Exact, Subject
-from tests.support import formulas
+from tests.support.reference import each
 
 _PROGRAMS: dict[str, dict] = defaultdict(dict)  # a cached program belongs to one level
 
@@ -37,8 +38,11 @@ class Unreduced(torch.Tensor):
 
 
 def case_of(name: str, target: int, scales: Sequence[float]) -> Case:
+    entry = catalogue.LOSSES[name]
+    constants = [target if key == "target" else 1 for key in entry.positional[1:]]
+
     def exact(x: np.ndarray) -> list[Exact]:
-        terms = getattr(formulas, name)(x, x.dtype.type(target))
+        terms = entry.reference(x, *map(x.dtype.type, constants))
         results = (terms.loss, terms.loss_slack), (terms.grad, terms.grad_slack)
         bound = np.fmax(terms.eps, 1)  # and not NaN, where x is
         return [
@@ -48,17 +52,18 @@ def case_of(name: str, target: int, scales: Sequence[float]) -> Case:
 
     def at_level(level: str, x: np.ndarray) -> Sequence[np.ndarray]:
         use_level(level)
-        t = filled(x.size, target, x.dtype)
+        rest = [filled(x.size, constant, x.dtype) for constant in constants]
         # A block of inputs may reach beyond the domain.
-        return getattr(cylos, name).value_and_grad(x, t, reduction="none", check=False)
+        value, grads = entry.loss.value_and_grad(x, *rest, reduction="none", check=False)
+        return value, each(grads)[0]
 
     def in_torch(x: np.ndarray) -> Sequence[np.ndarray]:
         input = torch.from_numpy(x).requires_grad_()
-        t = torch.full_like(input, target)
+        rest = [torch.full_like(input, constant) for constant in constants]
         if hasattr(functional, name):
-            value = getattr(functional, name)(input, t, reduction="none")
+            value = getattr(functional, name)(input, *rest, reduction="none")
         else:
-            value = PORTS[name](input.as_subclass(Unreduced), t)
+            value = PORTS[name](input.as_subclass(Unreduced), *rest)
         (grad,) = torch.autograd.grad(value.sum(), input)
         return value.detach().numpy(), grad.numpy()
 
@@ -67,30 +72,29 @@ def case_of(name: str, target: int, scales: Sequence[float]) -> Case:
 
 def loss(
     name: str,
-    bound: str = "4",
-    targets: Sequence[int] = (0, 1),
+    bound: str = "",
+    targets: Sequence[int] = (),
     scales: Sequence[float] = (1, 1),
     **domain: float,
 ) -> Subject:
     """`scales` has the value's and the gradient's. A dagger marks a loss that PyTorch lacks."""
+    entry = catalogue.LOSSES[name]
+    targets = targets or ((-1, 1) if signs in entry.targets else (0, 1))
+    with np.errstate(all="ignore"):
+        bound = bound or f"{entry.reference(*np.ones(len(entry.positional))).eps:g}"
     label = f"`{name}`" + ("" if hasattr(functional, name) else " †")
     cases = [case_of(name, target, scales) for target in targets]
     return Subject(name, [label, "its gradient"], bound, cases, **domain)
 
 
+UNUSUAL: dict[str, dict] = {
+    "binary_cross_entropy": {"low": 0, "high": 1},
+    "tweedie_loss": {"bound": "6 + \\|x\\|", "scales": (2, 1)},
+    "mse_loss": {"scales": (1, 2)},
+}
+# Each is measured beside PyTorch, or beside a port.
 LOSSES = [
-    loss("binary_cross_entropy_with_logits"),
-    loss("binary_cross_entropy", low=0, high=1),
-    loss("sigmoid_focal_loss", "12"),
-    loss("soft_margin_loss", targets=(-1, 1)),
-    loss("hinge_embedding_loss", targets=(-1, 1)),
-    loss("poisson_nll_loss"),
-    loss("tweedie_loss", "6 + \\|x\\|", scales=(2, 1)),
-    loss("kl_div"),
-    loss("log_cosh_loss"),
-    loss("mse_loss", scales=(1, 2)),
-    loss("l1_loss"),
-    loss("huber_loss"),
-    loss("smooth_l1_loss"),
-    loss("pinball_loss"),
+    loss(name, **UNUSUAL.get(name, {}))
+    for name, entry in catalogue.LOSSES.items()
+    if entry.is_elementwise and (hasattr(functional, name) or name in PORTS)
 ]

@@ -32,9 +32,12 @@ def test_hard_case(backend, case):
             function(*args, **kwargs)
         return
 
-    results = {"value": function(*args, **kwargs)}
+    results = [("value", function(*args, **kwargs), case["value"])]
     if "grad" in case:
-        results["grad"] = function.grad(*args, **kwargs)
-    for name, result in results.items():
-        exact = np.array(case[name], float).reshape(result.shape)
+        results += [("grad", function.grad(*args, **kwargs), case["grad"])]
+    if "grads" in case:
+        grads = function.grad(*args, wrt=tuple(case["wrt"]), **kwargs)
+        results += zip(case["wrt"], grads, case["grads"], strict=True)
+    for name, result, wanted in results:
+        exact = np.array(wanted, float).reshape(result.shape)
         Bounded(exact, 8 * np.finfo(computing_dtype(args[0])).eps * abs(exact)).check(result, name)

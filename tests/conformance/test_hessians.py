@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import arrays
-from tests.support.reference import expected
+from tests.support.reference import each, expected
 
 
 @pytest.fixture
@@ -13,41 +13,41 @@ def entry(second_order_entry):
 
 
 def test_hessian_is_the_derivative_of_the_gradient(loss, entry, rng):
-    input, target = entry.sample(rng, (5, 4))
+    input, *rest = entry.sample(rng, (5, 4))
     variants = [{name: value} for name, values in entry.options.items() for value in values]
     variants += [{name: rng.random(4) + 0.5} for name in entry.arrays]
     variants += [{name: values[0] for name, values in entry.options.items()}, {}]
     step = 1e-6 * (np.arange(4) == 2)  # one element of each row, so that only the diagonal counts
     for keywords in variants:
-        ahead, behind = (loss.grad(input + s * step, target, **keywords) for s in (1, -1))
-        _, hessian = loss.grad_and_hessian_diag(input, target, **keywords)
+        ahead, behind = (each(loss.grad(input + s * step, *rest, **keywords))[0] for s in (1, -1))
+        _, hessian = loss.grad_and_hessian_diag(input, *rest, **keywords)
         np.testing.assert_allclose(hessian[:, 2], (ahead - behind)[:, 2] / 2e-6, 1e-6, 1e-9)
 
 
 @pytest.mark.parametrize("shape", [(70, 5), (3, 1100)], ids=str)
 @pytest.mark.parametrize("weights", [None, np.float32(0.5)], ids=["plain", "weighted"])
 def test_out_is_a_pair_and_either_may_be_the_input(loss, entry, rng, shape, weights):
-    original, target = entry.sample(rng, shape)
+    original, *rest = entry.sample(rng, shape)
     keywords = {"reduction": "sum", "sample_weight": weights}
-    want = expected(entry.name, original, target, **keywords)
+    want = expected(entry.name, original, *rest, **keywords)
     for places in ("input", "other"), ("other", "input"), (None, "other"), ("input", None):
         given = {"input": original.copy(), "other": arrays.fortran(original), None: None}
         out = tuple(given[place] for place in places)
-        pair = loss.grad_and_hessian_diag(given["input"], target, out=out, **keywords)
+        pair = loss.grad_and_hessian_diag(given["input"], *rest, out=out, **keywords)
         assert all(o is None or o is result for o, result in zip(out, pair, strict=True))
-        want.grad.check(pair[0])
+        want.first_grad.check(pair[0])
         want.hessian.check(pair[1])
 
 
 def test_vmap_gives_each_examples_hessian(backend, loss, entry, rng):
-    input, target = entry.sample(rng, (3, 6, 5))
+    input, *rest = entry.sample(rng, (3, 6, 5))
     weights = rng.random((6, 3))
-    batched = backend.vmap(loss, {"input": 0, "target": 0, "sample_weight": 1})
+    batched = backend.vmap(loss, dict.fromkeys(entry.positional, 0) | {"sample_weight": 1})
     _, hessian = batched.grad_and_hessian_diag(
-        input, target, sample_weight=weights, reduction="mean"
+        input, *rest, sample_weight=weights, reduction="mean"
     )
     for b in range(3):
-        want = expected(entry.name, input[b], target[b], sample_weight=weights[:, b])
+        want = expected(entry.name, input[b], *(a[b] for a in rest), sample_weight=weights[:, b])
         want.hessian.check(hessian[b])
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.catalogue import label_lists
+from benchmarks.catalogue.samplers import label_lists
 from tests.support.reference import check_all_methods
 
 both_methods = pytest.mark.parametrize("labels", [5, 150])

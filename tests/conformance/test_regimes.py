@@ -100,7 +100,7 @@ def test_a_bad_target_is_found_in_every_regime(backend, rng, regime, variant):
 @pytest.mark.parametrize("shape", [(35, 521), (4501, 4)], ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_several_tasks_with_tails(loss, entry, rng, shape, layout, reduction):
-    input, target = entry.sample(rng, shape)
+    input, *rest = entry.sample(rng, shape)
     input = layout(input.astype(np.float32))
     keywords = {"reduction": reduction, "sample_weight": rng.random(shape[0])}
-    check_all_methods(loss, input, target, **keywords)
+    check_all_methods(loss, input, *rest, **keywords)

@@ -11,28 +11,28 @@ HUGE = {np.float32: 2e35, np.float64: 3e304}
 each_dtype = pytest.mark.parametrize("dtype", HUGE)
 
 
-def check_gradient(loss, input, target, **keywords):
-    want = expected(loss.__name__, input, target, **keywords)
-    assert abs(want.grad.exact).max() > 100 * np.finfo(input.dtype).tiny
-    want.grad.check(loss.grad(input, target, **keywords))
+def check_gradient(loss, input, *rest, **keywords):
+    want = expected(loss.__name__, input, *rest, **keywords)
+    assert abs(want.first_grad.exact).max() > 100 * np.finfo(input.dtype).tiny
+    want.grad.check(loss.grad(input, *rest, **keywords))
 
 
 @each_dtype
 def test_huge_sample_weights_cancel_in_a_mean(loss, entry, rng, dtype):
-    input, target = entry.sample(rng, (800, 5))
+    input, *rest = entry.sample(rng, (800, 5))
     weights = np.full(800, HUGE[dtype], dtype)
-    check_gradient(loss, input.astype(dtype), target, sample_weight=weights, reduction="mean")
+    check_gradient(loss, input.astype(dtype), *rest, sample_weight=weights, reduction="mean")
 
 
 @each_dtype
 @pytest.mark.parametrize("width", [3, 200])
 @pytest.mark.parametrize("is_tiny", [True, False], ids=["tiny scale", "huge scale"])
 def test_a_weight_makes_up_for_a_scale_out_of_range(loss, entry, rng, dtype, width, is_tiny):
-    input, target = entry.sample(rng, (3, width))
+    input, *rest = entry.sample(rng, (3, width))
     factor = (HUGE[dtype] / 1e8) ** (1 if is_tiny else -1)
     keywords = {"sample_weight": np.array([1, 0, 2]) * factor, "denominator": factor}
     keywords |= {"grad_output": 1e-15 if is_tiny else 1e15, "reduction": "mean"}
-    check_all_methods(loss, input.astype(dtype), target, **keywords)
+    check_all_methods(loss, input.astype(dtype), *rest, **keywords)
 
 
 @pytest.mark.parametrize(("dtype", "denominator"), [(np.float32, 1e45), (np.float64, 1.5e308)])

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+from benchmarks.catalogue.of_rows import row_sum, softmax_parts
+from benchmarks.catalogue.terms import times
 from tests.conformance.test_regimes import CLASS_REGIMES
 from tests.support import arrays
-from tests.support.formulas import row_sum, softmax_parts, times
 from tests.support.reference import Bounded, computing_dtype, float_dtype
 
 NAMES = ["softmax", "log_softmax", "logsumexp"]

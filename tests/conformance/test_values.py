@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from benchmarks.catalogue import label_lists
-from tests.support.reference import check_all_methods
+from benchmarks.catalogue.samplers import label_lists
+from tests.support.operators import flat
+from tests.support.reference import check_all_methods, each
+from tests.support.special_values import every_kink, special_values
 
 INF, NAN = np.inf, np.nan
 LOGITS = np.float32([[1, 2, 3], [3, 1, 0]])
@@ -14,12 +16,13 @@ LOGITS = np.float32([[1, 2, 3], [3, 1, 0]])
 @pytest.mark.parametrize("garbage", [NAN, INF, -INF, -1e30, 7.5])
 @pytest.mark.parametrize("width", [3, 200])
 def test_a_masked_sample_is_exactly_zero_whatever_it_holds(loss, entry, rng, garbage, width):
-    input, target = entry.sample(rng, (3, width))
+    positional = entry.sample(rng, (3, width))
     keywords = {"sample_weight": np.array([True, False, True]), "reduction": "none"}
-    clean = loss.value_and_grad(input, target, **keywords)
-    input[1], target = garbage, target.astype(float)
-    target[1] = garbage
-    for result, wanted in zip(loss.value_and_grad(input, target, **keywords), clean, strict=True):
+    clean = flat(loss.value_and_grad(*positional, **keywords))
+    spoilt = [array.astype(float) for array in positional]
+    for array in spoilt:
+        array[1] = garbage
+    for result, wanted in zip(flat(loss.value_and_grad(*spoilt, **keywords)), clean, strict=True):
         assert_array_equal(result, wanted)
         assert_array_equal(result[1], 0)
 
@@ -32,36 +35,26 @@ def test_either_zero_weight_masks_even_if_the_other_is_infinite(backend):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_nan_input_spoils_its_own_sample_only(loss, entry, rng, dtype):
-    input, target = entry.sample(rng, (3, 5))
+    input, *rest = entry.sample(rng, (3, 5))
     if label_lists in entry.targets:
-        target = label_lists(rng, (3, 5), labels=2)
+        rest = [label_lists(rng, (3, 5), labels=2)]
     input[1] = NAN
-    value = loss(input.astype(dtype), target, reduction="none")
+    value = loss(input.astype(dtype), *rest, reduction="none")
     assert np.isnan(value[1]).all()
     assert np.isfinite(value[::2]).all()
-    assert np.isnan(loss(input.astype(dtype), target, reduction="mean"))
+    assert np.isnan(loss(input.astype(dtype), *rest, reduction="mean"))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_special_values_give_the_limit(loss, entry, dtype):
-    if entry.name == "binary_cross_entropy":
-        specials = [0, 1, 0.5, NAN]
-    else:
-        specials = [-INF, INF, 0, 1.5, NAN]
-    input = np.array([[[a, b] for a in specials for b in specials]] * 4, dtype).reshape(-1, 2)
-    target = np.repeat([[0, 1], [1, 0], [0.25, 0.75], [NAN, 1]], len(input) // 4, axis=0)
-    if label_lists in entry.targets:
-        target = np.repeat([[0, -1], [1, 1], [0, 1], [-1, 0]], len(input) // 4, axis=0)
-    elif not entry.targets:
-        target = np.arange(len(input)) * 2 // len(input)
-    check_all_methods(loss, input, target, reduction="none")
+def test_special_values_give_the_limit(loss, entry, rng, dtype):
+    check_all_methods(loss, *special_values(entry, rng, dtype), reduction="none")
 
 
 def test_a_zero_denominator_gives_nan_and_a_zero_gradient(loss, entry, rng):
-    input, target = entry.sample(rng, (3, 5))
+    input, *rest = entry.sample(rng, (3, 5))
     input[0] = NAN
     for keywords in {"denominator": 0}, {"sample_weight": np.zeros(3)}:
-        value, grad = loss.value_and_grad(input, target, reduction="mean", **keywords)
+        value, grad = loss.value_and_grad(input, *rest, reduction="mean", **keywords)
         assert np.isnan(value)
         assert_array_equal(grad, 0)
 
@@ -139,22 +132,9 @@ def test_integer_one_hot_targets_are_probabilities(backend):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(
-    ("name", "input", "target", "options", "grad"),
-    [
-        ("l1_loss", [2], [2], {}, [0]),
-        ("pinball_loss", [2], [2], {"quantile": 0.9}, [0]),
-        ("smooth_l1_loss", [2], [2], {"beta": 0.0}, [0]),
-        ("smooth_l1_loss", [4, 0], [2, 2], {"beta": 2.0}, [1, -1]),
-        ("huber_loss", [4, 0], [2, 2], {"delta": 2.0}, [2, -2]),
-        ("hinge_embedding_loss", [1, 1, 1], [-1, 1, 0], {}, [-1, 1, 0]),
-        ("multi_margin_loss", [2, 1], 0, {}, [0, 0]),
-        ("multi_margin_loss", [2, 1], 0, {"p": 2}, [0, 0]),
-        ("multilabel_margin_loss", [2, 1], [0, -1], {}, [0, 0]),
-        ("multilabel_margin_loss", [2] * 99 + [1], [*range(99), -1], {}, [0] * 100),
-    ],
-)
-def test_the_gradient_exactly_at_a_kink(backend, dtype, name, input, target, options, grad):
-    loss = getattr(backend, name)
-    found = loss.grad(np.array(input, dtype), np.array(target), reduction="sum", **options)
-    assert_array_equal(found, grad)
+@every_kink
+def test_the_gradient_exactly_at_a_kink(backend, dtype, name, kink):
+    loss, (input, *rest) = getattr(backend, name), map(np.array, kink.arguments)
+    keywords = {"reduction": "sum", **kink.options}
+    assert_array_equal(each(loss.grad(input.astype(dtype), *rest, **keywords))[0], kink.grad)
+    check_all_methods(loss, input.astype(dtype), *rest, **keywords)

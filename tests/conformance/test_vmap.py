@@ -11,37 +11,54 @@ import cylos
 from tests.support import arrays
 from tests.support.batches import batches
 from tests.support.calls import calls
-from tests.support.reference import expected
+from tests.support.reference import at, each, expected
 
 
 @given(data=st.data())
 def test_any_arguments_batched_on_any_axes(backend, entry, data):
-    input, target, keywords = data.draw(calls(entry, [arrays.contiguous], most_elements=700))
-    batch = data.draw(batches({"input": input, "target": target} | keywords))
+    positional, keywords = data.draw(calls(entry, [arrays.contiguous], most_elements=700))
+    batch = data.draw(batches(entry.named(positional) | keywords))
     loss, whole = batch.mapped(getattr(backend, entry.name), backend.vmap), batch.arguments
 
     value, grad = loss.value_and_grad(**whole)
     whole_without = {k: v for k, v in whole.items() if k not in ("grad_output", "denominator")}
-    assert grad.shape == batch.shape + input.shape
+    shapes = [batch.shape + entry.named(positional)[name].shape for name in entry.predictions]
+    assert [one.shape for one in each(grad)] == shapes
     assert value.shape[: len(batch.shape)] == batch.shape
     for index, example in batch.examples():
         want = expected(entry.name, **example)
         want.value.check(value[index], "value")
-        want.grad.check(grad[index], "grad")
+        want.grad.check(at(grad, index), "grad")
         if all(axes.keys() & whole_without.keys() for axes in batch.levels):
             want.denominator.check(loss.denominator(**whole_without)[index], "denominator")
 
 
 @pytest.mark.parametrize("shape", [(3, 90, 201), (1500, 3, 5)], ids=str)
 def test_examples_larger_and_smaller_than_a_task(backend, entry, rng, shape):
-    input, target = entry.sample(rng, shape)
+    input, *rest = entry.sample(rng, shape)
     keywords = {"reduction": "mean", "grad_output": rng.random(shape[0])}
-    loss = backend.vmap(getattr(backend, entry.name), {"input": 0, "target": 0, "grad_output": 0})
-    value, grad = loss.value_and_grad(input, target, **keywords)
+    loss = backend.vmap(
+        getattr(backend, entry.name), dict.fromkeys([*entry.positional, "grad_output"], 0)
+    )
+    value, grad = loss.value_and_grad(input, *rest, **keywords)
     for b in {0, 1, shape[0] // 2, shape[0] - 1}:
-        want = expected(entry.name, input[b], target[b], grad_output=keywords["grad_output"][b])
+        want = expected(
+            entry.name, input[b], *(a[b] for a in rest), grad_output=keywords["grad_output"][b]
+        )
         want.value.check(value[b])
-        want.grad.check(grad[b])
+        want.grad.check(at(grad, b))
+
+
+def test_in_axes_is_one_for_all_positional_arrays_or_one_for_each(backend, loss, entry, rng):
+    positional = entry.sample(rng, (3, 4, 5))
+    last_shared = (*[0] * len(positional[1:]), None)
+    for in_axes, last in (0, positional[-1]), (last_shared, positional[-1][1]):
+        value, grad = backend.vmap(loss, in_axes).value_and_grad(
+            *positional[:-1], last, reduction="sum"
+        )
+        want = expected(entry.name, *(a[1] for a in positional), reduction="sum")
+        want.value.check(value[1])
+        want.grad.check(at(grad, 1))
 
 
 def test_each_example_has_its_own_denominator(backend):
@@ -76,11 +93,12 @@ def test_is_target_is_batched_too(backend):
 
 
 def test_pickles_name_only_public_things(entry):
-    loss = cylos.vmap(cylos.vmap(entry.loss, (0, None)), {"sample_weight": -1})
+    only_first = (0, *[None] * len(entry.positional[1:]))
+    loss = cylos.vmap(cylos.vmap(entry.loss, only_first), {"sample_weight": -1})
     stored = pickle.dumps(loss)
     assert b"cylos._" not in stored
     assert repr(pickle.loads(stored)) == repr(loss)
-    assert repr(loss).endswith("in_axes={'input': 0}), in_axes={'sample_weight': -1})")
+    assert repr(loss).endswith(f"in_axes={ {entry.first: 0} }), in_axes={ {'sample_weight': -1} })")
 
 
 @pytest.mark.parametrize(

@@ -9,18 +9,20 @@ from cylos.gpu import _backend
 from tests.conformance.test_regimes import CLASS_REGIMES, class_problem
 from tests.support.cuda_on_host import fake_cupy
 from tests.support.on_device import LOW_LIMITS, upload
+from tests.support.reference import each
 
 
 def test_without_check_nothing_waits_for_the_device(cupy, entry, rng):
-    input, target = (cupy.asarray(array) for array in entry.sample(rng, (5, 4)))
+    input, *rest = (cupy.asarray(array) for array in entry.sample(rng, (5, 4)))
     keywords = {name: cupy.asarray(rng.random(4)) for name in entry.arrays}
     keywords |= {"sample_weight": cupy.asarray(rng.random(5)), "check": False}
     waits = fake_cupy.events["waits"]
-    denominator = entry.loss.denominator(input, target, **keywords)
-    for more in {}, {"denominator": denominator, "grad_output": 2.0, "out": input}:
-        value, grad = entry.loss.value_and_grad(input, target, reduction="mean", **keywords, **more)
+    denominator = entry.loss.denominator(input, *rest, **keywords)
+    for more in {}, {"denominator": denominator, "grad_output": 2.0, "out": entry.like_grad(input)}:
+        value, grad = entry.loss.value_and_grad(input, *rest, reduction="mean", **keywords, **more)
     assert fake_cupy.events["waits"] == waits
-    assert (type(value), value.shape, value.dtype, grad) == (cupy.ndarray, (), np.float64, input)
+    assert (type(value), value.shape, value.dtype) == (cupy.ndarray, (), np.float64)
+    assert each(grad)[0] is input
 
 
 def test_a_call_runs_on_its_arrays_device(cupy):

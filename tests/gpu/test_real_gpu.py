@@ -5,24 +5,30 @@ import pytest
 import torch
 
 import cylos
-from tests.support.reference import expected
+from tests.support.reference import each, expected
 
 
 def problem(cupy, entry, rng, shape=(300, 200)):
-    input, target = entry.sample(rng, shape)
+    input, *rest = entry.sample(rng, shape)
     input = input.astype(np.float32)
-    return cupy.asarray(input), cupy.asarray(target), expected(entry.name, input, target)
+    return cupy.asarray(input), list(map(cupy.asarray, rest)), expected(entry.name, input, *rest)
+
+
+def fetched(grads):
+    return tuple(grad.get() for grad in grads) if type(grads) is tuple else grads.get()
 
 
 def test_results_repeat_bit_for_bit(cupy, entry, rng):
-    input, target = map(cupy.asarray, entry.sample(rng, (4099, 1031)))
-    runs = [entry.loss.value_and_grad(input, target, reduction="mean") for _ in range(5)]
-    assert len({(value.get().tobytes(), grad.get().tobytes()) for value, grad in runs}) == 1
+    input, *rest = map(cupy.asarray, entry.sample(rng, (4099, 1031)))
+    runs = [entry.loss.value_and_grad(input, *rest, reduction="mean") for _ in range(5)]
+    assert (
+        len({tuple(a.get().tobytes() for a in (value, *each(grad))) for value, grad in runs}) == 1
+    )
 
 
 def test_work_goes_to_the_current_stream(cupy, entry, rng):
-    input, target, want = problem(cupy, entry, rng)
-    entry.loss.value_and_grad(input, target, reduction="mean")  # compiles the kernels
+    input, rest, want = problem(cupy, entry, rng)
+    entry.loss.value_and_grad(input, *rest, reduction="mean")  # compiles the kernels
     busy, results = cupy.ones(2**27, np.float32), []
     cupy.cuda.Device().synchronize()
     for stream in [cupy.cuda.Stream(non_blocking=True) for _ in range(3)]:
@@ -31,29 +37,30 @@ def test_work_goes_to_the_current_stream(cupy, entry, rng):
             for _ in range(20):  # a kernel on any other stream would still see the NaN
                 cupy.sqrt(busy, out=busy)
             late[...] = input
-            pair = entry.loss.value_and_grad(late, target, reduction="mean", check=False)
+            pair = entry.loss.value_and_grad(late, *rest, reduction="mean", check=False)
             results.append((stream, late, pair))
     for stream, _, (value, grad) in results:
         stream.synchronize()
         want.value.check(value.get())
-        want.grad.check(grad.get())
+        want.grad.check(fetched(grad))
 
 
 def test_a_call_can_be_captured_in_a_graph(cupy, entry, rng):
-    input, target, _ = problem(cupy, entry, rng)
-    new_input, new_target, want = problem(cupy, entry, rng)
+    input, rest, _ = problem(cupy, entry, rng)
+    new_input, new_rest, want = problem(cupy, entry, rng)
     cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
         # This compiles the kernels and fills the memory pool, neither of which can be captured.
-        entry.loss.value_and_grad(input, target, reduction="mean", check=False)
+        entry.loss.value_and_grad(input, *rest, reduction="mean", check=False)
         stream.begin_capture()
-        value, grad = entry.loss.value_and_grad(input, target, reduction="mean", check=False)
+        value, grad = entry.loss.value_and_grad(input, *rest, reduction="mean", check=False)
         graph = stream.end_capture()
-        input[...], target[...] = new_input, new_target
+        for old, new in zip([input, *rest], [new_input, *new_rest], strict=True):
+            old[...] = new
         graph.launch(stream)
         stream.synchronize()
     want.value.check(value.get())
-    want.grad.check(grad.get())
+    want.grad.check(fetched(grad))
 
 
 @pytest.mark.parametrize("shape", [(50_000, 3), (2, 100_000)], ids=["many rows", "split rows"])

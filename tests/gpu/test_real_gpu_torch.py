@@ -10,8 +10,8 @@ from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ours, sample,
 from tests.peers.torch_ops.test_linear import TARGET, layer
 
 
-def on(device, input, target):
-    return input.detach().to(device).requires_grad_(), target.to(device)
+def on(device, input, *rest):
+    return input.detach().to(device).requires_grad_(), *(tensor.to(device) for tensor in rest)
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)

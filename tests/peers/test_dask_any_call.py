@@ -45,7 +45,7 @@ def check_against_memory(call, lazy):
         assert isinstance(wanted, Exception), found
         assert isinstance(found, Exception), wanted
         return
-    input_dtype = np.asarray(call.arguments["input"]).dtype
+    input_dtype = np.asarray(call.arguments[call.parameters[0]]).dtype
     for want, result in zip(flat(wanted), flat(found), strict=True):
         assert (result.shape, result.dtype) == (want.shape, want.dtype)
         # Blocks add up in another order. The tests of values hold them to the exact bounds.

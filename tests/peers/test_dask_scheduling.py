@@ -91,15 +91,15 @@ def check(value, grad, want=WANT):
 def test_every_loss(scheduler, rng):
     lazy, wanted = {}, {}
     for name, entry in LOSSES.items():
-        input, target = entry.sample(rng, (9, 4))
+        input, *rest = entry.sample(rng, (9, 4))
         weight = rng.random(9)
         lazy[name] = entry.loss.value_and_grad(
             da.from_array(input, (5, 3)),
-            da.from_array(target, 4),
+            *(da.from_array(array, 4) for array in rest),
             sample_weight=da.from_array(weight, 7),
             reduction="mean",
         )
-        wanted[name] = expected(name, input, target, sample_weight=weight)
+        wanted[name] = expected(name, input, *rest, sample_weight=weight)
     for name, results in dask.compute(lazy)[0].items():
         check(*results, wanted[name])
 

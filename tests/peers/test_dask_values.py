@@ -1,5 +1,7 @@
 """Lazy results equal the reference, however the arguments are chunked."""
 
+import inspect
+
 import dask
 import dask.array as da
 import numpy as np
@@ -12,7 +14,11 @@ from tests.support import arrays
 from tests.support.batches import batches
 from tests.support.calls import calls
 from tests.support.effort import fewer_examples
-from tests.support.reference import check_all_methods, expected
+from tests.support.reference import at, check_all_methods, each, expected
+
+
+def leaves(results):
+    return [leaf for part in each(results) for leaf in each(part)]
 
 
 class Computed:
@@ -21,15 +27,15 @@ class Computed:
     def __init__(self, loss, lazy):
         self.__wrapped__, self.__name__, self.lazy = loss, loss.__name__, lazy
 
-    def __call__(self, input, target, method="__call__", **keywords):
-        given = {"input": input, "target": target} | keywords
+    def __call__(self, *positional, method="__call__", **keywords):
+        given = (
+            dict(zip(inspect.signature(self.__wrapped__).parameters, positional, strict=False))
+            | keywords
+        )
         given |= {name: array for name, array in self.lazy.items() if name in given}
         results = getattr(self.__wrapped__, method)(**given)
         [computed] = dask.compute(results, scheduler="sync")
-        pairs = (
-            zip(results, computed, strict=True) if type(results) is tuple else [(results, computed)]
-        )
-        for promised, found in pairs:
+        for promised, found in zip(leaves(results), leaves(computed), strict=True):
             assert isinstance(promised, da.Array) == any(n in given for n in self.lazy)
             assert (promised.shape, promised.dtype) == (found.shape, found.dtype)
         return computed
@@ -62,24 +68,25 @@ def some_chunked(draw, arguments):
 @fewer_examples(0.12)
 @given(data=st.data())
 def test_every_method_with_any_mix_of_chunks(entry, data):
-    input, target, keywords = data.draw(calls(entry, most_elements=400))
-    lazy = data.draw(some_chunked({"input": input, "target": target} | keywords))
-    check_all_methods(Computed(entry.loss, lazy), input, target, **keywords)
+    positional, keywords = data.draw(calls(entry, most_elements=400))
+    lazy = data.draw(some_chunked(entry.named(positional) | keywords))
+    check_all_methods(Computed(entry.loss, lazy), *positional, **keywords)
 
 
 @fewer_examples(0.08)
 @given(data=st.data())
 def test_vmap_over_any_arguments_and_axes(entry, data):
-    input, target, keywords = data.draw(calls(entry, [arrays.contiguous], most_elements=100))
-    batch = data.draw(batches({"input": input, "target": target} | keywords, least_size=1))
+    positional, keywords = data.draw(calls(entry, [arrays.contiguous], most_elements=100))
+    batch = data.draw(batches(entry.named(positional) | keywords, least_size=1))
     loss, whole = batch.mapped(entry.loss, cylos.vmap), batch.arguments
 
     value, grad = Computed(loss, data.draw(some_chunked(whole))).value_and_grad(**whole)
-    assert grad.shape == batch.shape + input.shape
+    shapes = [batch.shape + entry.named(positional)[name].shape for name in entry.predictions]
+    assert [one.shape for one in each(grad)] == shapes
     for index, example in batch.examples():
         want = expected(entry.name, **example)
         want.value.check(value[index], "value")
-        want.grad.check(grad[index], "grad")
+        want.grad.check(at(grad, index), "grad")
 
 
 @pytest.mark.parametrize("ignored", [np.s_[3:7], np.s_[:]], ids=["a chunk", "all"])

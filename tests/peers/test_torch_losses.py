@@ -10,15 +10,17 @@ from torch.nn import functional
 
 import cylos
 from benchmarks.catalogue import LOSSES
+from tests.support.operators import flat
 
 SHARED = [entry for entry in LOSSES.values() if hasattr(functional, entry.name)]
 
 
-def torch_results(name, input, target, **options):
+def torch_results(name, *positional, **options):
     tensors = {k: torch.tensor(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
-    x = torch.tensor(input, requires_grad=True)
-    value = getattr(functional, name)(x, torch.tensor(target), **tensors)
-    return value.detach().numpy(), torch.autograd.grad(value.sum(), x)[0].numpy()
+    given = LOSSES[name].named([torch.tensor(array) for array in positional])
+    leaves = [given[key].requires_grad_() for key in LOSSES[name].predictions]
+    value = getattr(functional, name)(*given.values(), **tensors)
+    return [r.detach().numpy() for r in (value, *torch.autograd.grad(value.sum(), leaves))]
 
 
 def option_sets(entry, rng, weight_shape):
@@ -34,14 +36,16 @@ def option_sets(entry, rng, weight_shape):
 @pytest.mark.filterwarnings("ignore:reduction:UserWarning")  # kl_div's advice against "mean"
 def test_same_results_as_pytorch(entry, rng, reduction):
     shape = (6, 5, 4) if entry.has_axis else (6, 5)
-    input, typical = entry.sample(rng, shape, axis=1)
+    typical = entry.named(entry.sample(rng, shape, axis=1))
     axis = {"axis": 1} if entry.has_axis else {}
     for options in option_sets(entry, rng, shape[1] if entry.over_classes else shape):
-        soft = [] if "ignore_index" in options else [sample(rng, shape) for sample in entry.targets]
-        for target in typical, *soft:
-            ours = entry.loss.value_and_grad(input, target, reduction=reduction, **options, **axis)
-            theirs = torch_results(entry.name, input, target, reduction=reduction, **options)
-            for our, their in zip(ours, theirs, strict=True):
+        others = () if "ignore_index" in options else entry.positional[1:]
+        changes = [{name: kind(rng, shape)} for name in others for kind in entry.samplers[name]]
+        for change in {}, *changes:
+            positional = (typical | change).values()
+            ours = entry.loss.value_and_grad(*positional, reduction=reduction, **options, **axis)
+            theirs = torch_results(entry.name, *positional, reduction=reduction, **options)
+            for our, their in zip(flat(ours), theirs, strict=True):
                 np.testing.assert_allclose(our, their, rtol=1e-11, err_msg=str(options))
 
 
@@ -57,19 +61,26 @@ def test_pytorch_rounds_a_lead_of_twenty_to_zero():
 @pytest.mark.parametrize("entry", SHARED, ids=lambda entry: entry.name)
 @pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch warns of its own batching rules
 def test_same_results_as_torch_vmap(entry, rng, in_axes, reduction):
-    input, target = (
+    in_axes = (in_axes[0], *in_axes[1:] * len(entry.positional[1:]))
+    positional = [
         batch[0] if axis is None else np.moveaxis(batch, 0, axis)
         for batch, axis in zip(entry.sample(rng, (3, 4, 5)), in_axes, strict=True)
-    )
+    ]
 
-    def total_and_value(x, t):
-        value = getattr(functional, entry.name)(x, t, reduction=reduction)
+    def total_and_value(*tensors):
+        value = getattr(functional, entry.name)(*tensors, reduction=reduction)
         return value.sum(), value
 
-    per_example = torch.func.vmap(torch.func.grad(total_and_value, has_aux=True), in_axes)
-    grad, value = per_example(torch.tensor(input), torch.tensor(target))
-    ours = cylos.vmap(entry.loss, in_axes).value_and_grad(input, target, reduction=reduction)
-    for our, their in zip(ours, (value, grad), strict=True):
+    wrt = tuple(map(entry.positional.index, entry.predictions))
+    per_example = torch.func.vmap(torch.func.grad(total_and_value, wrt, has_aux=True), in_axes)
+    try:
+        grads, value = per_example(*map(torch.tensor, positional))
+    except RuntimeError as error:
+        if "data-dependent control flow" not in str(error):
+            raise
+        pytest.skip("PyTorch checks this loss's values in Python, which it cannot batch")
+    ours = cylos.vmap(entry.loss, in_axes).value_and_grad(*positional, reduction=reduction)
+    for our, their in zip(flat(ours), (value, *grads), strict=True):
         np.testing.assert_allclose(our, their.numpy(), rtol=1e-11)
 
 

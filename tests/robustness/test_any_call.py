@@ -20,8 +20,8 @@ every_operator = pytest.mark.parametrize("name", OPERATORS)
 @st.composite
 def loss_calls(draw, entry, is_batched):
     layouts = [arrays.contiguous] if is_batched else arrays.LAYOUTS
-    input, target, keywords = draw(calls(entry, layouts, most_elements=2000))
-    loss, arguments = entry.loss, {"input": input, "target": target} | keywords
+    positional, keywords = draw(calls(entry, layouts, most_elements=2000))
+    loss, arguments = entry.loss, entry.named(positional) | keywords
     if is_batched:
         batch = draw(batches(arguments))
         loss, arguments = batch.mapped(loss, cylos.vmap), batch.arguments
@@ -114,9 +114,10 @@ def test_every_odd_array_for_every_array(name, rng):
         for key, array in call.arrays.items():
             for make in misuse.odd_arrays(array):
                 check_outcome(Call(call.function, call.arguments | check | {key: make()}))
-        for result in call.written_to_out(call())[:1]:
+        written = call.written_to_out(call())
+        for result in written[:1]:
             for make in misuse.odd_outs(result, call.arrays.values()):
-                out = (make(), None) if "hessian" in call.function.__name__ else make()
+                out = (make(), *[None] * len(written[1:])) if written[1:] else make()
                 check_outcome(Call(call.function, call.arguments | {"out": out}))
 
 

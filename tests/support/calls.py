@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from benchmarks.catalogue import coin_flips, scores, weights
+from benchmarks.catalogue.samplers import coin_flips, scores, weights
 from tests.support.arrays import FLOATS, INTEGERS, LAYOUTS
 
 # Around the vector width, the line and the width from which a row counts as wide.
@@ -26,7 +26,7 @@ def exact_dtypes(values):
 
 @st.composite
 def calls(draw, entry, layouts=LAYOUTS, most_elements=6000):
-    """Return an input, a target and keywords."""
+    """Return the positional arrays, and keywords."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     shape, keywords = draw(shapes(int(entry.over_classes), entry.max_ndim, most_elements)), {}
 
@@ -59,17 +59,25 @@ def calls(draw, entry, layouts=LAYOUTS, most_elements=6000):
     elif entry.over_rows and shape:
         shape, loss_shape = (*shape[:-1], max(shape[-1], 1)), shape[:-1]
 
-    if entry.over_classes and (not entry.targets or draw(st.booleans())):
-        ids = rng.integers(0, shape[axis], loss_shape)
-        if "ignore_index" in entry.options.keys() - keywords and draw(st.booleans()):
-            ids = np.where(rng.random(loss_shape) < 0.3, -100, ids)
-        target = stored(ids, exact_dtypes(ids))
-    else:
-        values = np.asarray(draw(st.sampled_from(entry.targets))(rng, shape))
+    def further(name):
+        kinds = entry.samplers[name]
+        if name == "target" and entry.over_classes and (not kinds or draw(st.booleans())):
+            ids = rng.integers(0, shape[axis], loss_shape)
+            if "ignore_index" in entry.options.keys() - keywords and draw(st.booleans()):
+                ids = np.where(rng.random(loss_shape) < 0.3, -100, ids)
+            return stored(ids, exact_dtypes(ids))
+        lengths = shape
+        if name in entry.broadcasts and draw(st.booleans()):
+            lengths = (
+                shape[:-1] if name in entry.by_row and draw(st.booleans()) else trailing(shape)
+            )
+        values = np.asarray(draw(st.sampled_from(kinds))(rng, lengths))
         is_whole = not (values % 1).any() and not entry.over_classes
-        target = stored(values, exact_dtypes(values) if is_whole else REALS)
-    spread = draw(st.sampled_from([1, 1, 0.01, 12])) if entry.input is scores else 1
-    input = stored(entry.input(rng, shape) * spread, [*FLOATS, *FLOATS[:2], np.dtype(np.int32)])
+        return stored(values, exact_dtypes(values) if is_whole else REALS)
+
+    rest, sampler = [further(name) for name in entry.positional[1:]], entry.samplers[entry.first][0]
+    spread = draw(st.sampled_from([1, 1, 0.01, 12])) if sampler is scores else 1
+    input = stored(sampler(rng, shape) * spread, [*FLOATS, *FLOATS[:2], np.dtype(np.int32)])
 
     for name in entry.arrays:
         if draw(st.booleans()):
@@ -83,4 +91,4 @@ def calls(draw, entry, layouts=LAYOUTS, most_elements=6000):
     if draw(st.booleans()):
         lengths = trailing(loss_shape) if reduction == "none" else ()
         keywords["grad_output"] = stored(scores(rng, lengths), FLOATS)
-    return input, target, keywords
+    return (input, *rest), keywords

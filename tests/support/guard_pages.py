@@ -68,7 +68,7 @@ def _results_at_edge(call, outs, at_end, by_row):
     copies = [one.array for one in placed]
     changes = dict(zip(inputs, copies, strict=False))
     if outs:
-        changes["out"] = copies[-1] if len(outs) == 1 else copies[-2:]
+        changes["out"] = copies[-1] if len(outs) == 1 else tuple(copies[len(inputs) :])
     results = [result.copy() for result in flat(call(**changes))]
     assert arrays.bits(*copies[: len(inputs)]) == arrays.bits(*inputs.values())
     assert all(one.only_elements_were_written() for one in placed)

@@ -18,7 +18,9 @@ def good_and_bad_calls():
         first, last = next(iter(call.arrays)), next(reversed(call.arrays))
         outs = [np.empty_like(result) for result in call.written_to_out(call())]
         changes = [{}, {first: call.arrays[first].astype("G")}, {last: "text"}]
-        changes += [{"out": outs[0] if len(outs) == 1 else outs}, {"out": ()}] if outs else []
+        changes += (
+            [{"out": outs[0] if len(outs) == 1 else tuple(outs)}, {"out": ()}] if outs else []
+        )
         for name in {"target", "label"} & call.arrays.keys():
             changes.append({name: misuse.with_element(call.arrays[name], -1, -7)})
         calls += [Call(call.function, call.arguments | change) for change in changes]

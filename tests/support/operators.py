@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 import cylos
-from benchmarks.catalogue import LOSSES, label_lists, probabilities, scores, weights
+from benchmarks.catalogue import LOSSES
+from benchmarks.catalogue.samplers import label_lists, probabilities, scores, weights
 from tests.support.arrays import FLOATS, INTEGERS
 
 METHODS = ["__call__", "grad", "value_and_grad", "grad_and_hessian_diag", "denominator"]
-_LEADING = ("input", "data", "output")
+_LEADING = {"data", "output", *(entry.first for entry in LOSSES.values())}
 
 
 class Call(NamedTuple):
@@ -109,19 +110,21 @@ def _common(rng, loss_shape):
 def _loss_arguments(entry, rng, shape):
     shape = shape[: entry.max_ndim]
     axis = min(1, len(shape) - 1) if entry.has_axis else len(shape) - 1
-    input, target = entry.sample(rng, shape, axis)
+    given = entry.named(entry.sample(rng, shape, axis))
     if entry.over_classes and entry.targets and rng.random() < 0.4:
-        target = probabilities(rng, shape)
-    is_by_row = entry.over_classes or entry.over_rows
+        given["target"] = probabilities(rng, shape)
+    for name in entry.broadcasts:
+        lengths = [shape, shape[-1:], (*shape[:-1], 1), *[shape[:-1]] * (name in entry.by_row)]
+        given[name] = np.asarray(entry.samplers[name][0](rng, pick(rng, lengths)))
     optional = {name: pick(rng, values) for name, values in entry.options.items()}
     for name in entry.arrays:
         stretched = pick(rng, [shape, shape[-1:], (*shape[:-1], 1)])
         optional[name] = weights(rng, (shape[axis],) if entry.over_classes else stretched)
     return (
-        {"input": input, "target": target}
+        given
         | ({"axis": axis} if entry.has_axis else {})
         | _some(rng, optional)
-        | _common(rng, shape[:axis] + shape[axis + 1 :] if is_by_row else shape)
+        | _common(rng, shape if entry.is_elementwise else shape[:axis] + shape[axis + 1 :])
     )
 
 
@@ -132,7 +135,7 @@ def _loss(entry, rng, shape):
 def _vmap(rng, shape):
     entry = pick(rng, list(LOSSES.values()))
     arguments = _loss_arguments(entry, rng, shape[1:])
-    batched = pick(rng, [["input"], ["target"], ["input", "target"]])
+    batched = pick(rng, [*zip(entry.positional), entry.positional])
     arguments |= {name: np.repeat(arguments[name][None], shape[0], 0) for name in batched}
     return _any_method(rng, cylos.vmap(entry.loss, dict.fromkeys(batched, 0)), arguments)
 

@@ -1,13 +1,15 @@
 """What a call should return: the common keywords applied to the plain formulas."""
 
 import inspect
+import math
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
-from tests.support import formulas
-from tests.support.formulas import times
+from benchmarks.catalogue.entry import ENTRIES
+from benchmarks.catalogue.terms import times
 
 ROUNDED_OPTIONS = ("weight", "pos_weight", "delta", "beta", "eps", "margin")
 
@@ -17,6 +19,11 @@ def float_dtype(input):
     return np.dtype(np.float64) if dtype.kind in "iub" else dtype.newbyteorder("=")
 
 
+def grad_dtype(array):
+    """No result is wider than float64."""
+    return np.dtype(np.float64) if np.asarray(array).dtype.char == "g" else float_dtype(array)
+
+
 def computing_dtype(input):
     return np.dtype(np.float64 if float_dtype(input) == np.float64 else np.float32)
 
@@ -24,6 +31,7 @@ def computing_dtype(input):
 class Bounded(NamedTuple):
     exact: np.ndarray
     tolerance: np.ndarray
+    may_be_nan: np.ndarray | bool = False
 
     def check(self, actual, what="result"):
         """Assert that `actual` is within the tolerance of exact, plus its own dtype's rounding."""
@@ -39,42 +47,68 @@ class Bounded(NamedTuple):
             found = actual.astype(np.float64).astype(np.longdouble)
             close = np.isfinite(self.exact) & (abs(found - self.exact) <= tolerance)
             overflowed = np.isinf(found) & (self.exact * np.sign(found) > float(info.max))
-            good = close | overflowed | (np.isnan(found) & np.isnan(self.exact))
+            good = close | overflowed | (np.isnan(found) & (np.isnan(self.exact) | self.may_be_nan))
         if not good.all():
-            at = np.unravel_index(good.argmin(), good.shape)
+            index = np.unravel_index(good.argmin(), good.shape)
             raise AssertionError(
-                f"{what}{list(map(int, at))} is {found[at]}, expected {self.exact[at]} "
-                f"+- {np.broadcast_to(tolerance, good.shape)[at]} ({(~good).sum()} are wrong)"
+                f"{what}{list(map(int, index))} is {found[index]}, expected {self.exact[index]} "
+                f"+- {np.broadcast_to(tolerance, good.shape)[index]} ({(~good).sum()} are wrong)"
             )
+
+
+class Several(tuple):
+    """Bounds for a tuple of results."""
+
+    def check(self, actual, what="result"):
+        assert type(actual) is tuple, what
+        for i, (bounded, one) in enumerate(zip(self, actual, strict=True)):
+            bounded.check(one, f"{what} {i} ")
 
 
 class Expected(NamedTuple):
     value: Bounded
-    grad: Bounded
+    grad: Bounded | Several  # in the structure of `wrt`
     denominator: Bounded
     hessian: Bounded | None
+    first_grad: Bounded  # which comes with the Hessian
+
+
+def each(grads):
+    """Return a result that has the structure of `wrt` as a tuple."""
+    return grads if type(grads) in (tuple, Several) else (grads,)
+
+
+def at(grads, index):
+    """Index a result that has the structure of `wrt`."""
+    return tuple(grad[index] for grad in grads) if type(grads) is tuple else grads[index]
+
+
+def default_wrt(entry):
+    return entry.predictions if entry.predictions[1:] else entry.first
 
 
 @np.errstate(all="ignore")
 def expected(
     name,
-    input,
-    target,
-    *,
+    *positional,
+    wrt=None,
     reduction="mean",
+    reduce_axes=None,
     sample_weight=None,
     denominator=None,
     grad_output=None,
     **options,
 ):
-    computing = computing_dtype(input)
+    entry = ENTRIES[name]
+    given = entry.named([*positional, *map(options.pop, entry.positional[len(positional) :])])
+    computing, whole = computing_dtype(given[entry.first]), np.shape(given[entry.first])
     eps, tiny = np.longdouble(np.finfo(computing).eps), np.longdouble(np.finfo(computing).tiny)
 
     def rounded(array):
         return np.asarray(array).astype(computing).astype(np.longdouble)
 
     options = {k: rounded(v) if k in ROUNDED_OPTIONS else v for k, v in options.items()}
-    terms = getattr(formulas, name)(rounded(input), rounded(target), **options)
+    terms = entry.reference(*map(rounded, given.values()), **options)
     shape = np.shape(terms.loss)
 
     weight = rounded(1 if sample_weight is None else sample_weight)
@@ -88,49 +122,93 @@ def expected(
         tolerance = times(abs(factor), eps * (slack + roundings * abs(exact)) + floor * gain)
         return Bounded(times(factor, exact), tolerance + tiny * (factor != 0))
 
-    roundings = int(sample_weight is not None)
+    def summed(bounded, axes):
+        tolerance = bounded.tolerance + 8 * eps * abs(bounded.exact)
+        return Bounded(bounded.exact.sum(axes), tolerance.sum(axes))
+
+    axes = normalize_axis_tuple(
+        range(len(shape)) if reduce_axes is None else reduce_axes, len(shape)
+    )
+    total_share = summed(Bounded(shares, 0), axes)
+    if reduction == "batchmean":
+        uncounted = max(1, math.prod(shape[axis] for axis in axes if axis))
+        total_share = Bounded(total_share.exact / uncounted, total_share.tolerance / uncounted)
+
+    def spread(of_results):
+        """Line up with the unreduced loss what broadcasts to the results."""
+        if reduction == "none":
+            return of_results
+        return np.expand_dims(np.broadcast_to(of_results, total_share.exact.shape), axes)
+
+    roundings, is_mean = int(sample_weight is not None), reduction in ("mean", "batchmean")
     value = scaled(terms.loss, terms.loss_slack, weight, roundings)
-    total_share = Bounded(shares.sum(), 8 * eps * abs(shares).sum())
-    factor = weight * np.asarray(1 if grad_output is None else grad_output, np.longdouble)
-    roundings += grad_output is not None or reduction == "mean"
+    factor = weight * spread(np.asarray(1 if grad_output is None else grad_output, np.longdouble))
+    roundings += grad_output is not None or is_mean
     if reduction != "none":
-        value = Bounded(value.exact.sum(), (value.tolerance + 8 * eps * abs(value.exact)).sum())
-    if reduction == "mean":
-        by = total_share.exact if denominator is None else np.longdouble(denominator)
-        summed = 8 * (denominator is None and bool((shares % 1).any()))  # counts are exact
-        mean = value.exact / by if by else np.longdouble(np.nan)
-        value = Bounded(mean, value.tolerance / by + (1 + summed) * eps * abs(mean))
-        factor, roundings = factor / by if by else factor * 0, roundings + summed
+        value = summed(value, axes)
+    if is_mean:
+        by = total_share.exact if denominator is None else np.asarray(denominator, np.longdouble)
+        drift = 8 * (denominator is None and bool((shares % 1).any()))  # counts are exact
+        mean = np.where(by == 0, np.nan, value.exact / by)
+        value = Bounded(mean, value.tolerance / by + (1 + drift) * eps * abs(mean))
+        factor = np.where(spread(by) == 0, factor * 0, factor / spread(by))
+        roundings += drift
+    is_nan = np.isnan(terms.loss)
     if terms.axis is not None:
-        factor = np.expand_dims(factor, terms.axis)
-    grad, hessian = scaled(terms.grad, terms.grad_slack, factor, roundings), None
+        factor, is_nan = np.expand_dims(factor, terms.axis), np.expand_dims(is_nan, terms.axis)
+    first_grad, hessian = scaled(terms.grad, terms.grad_slack, factor, roundings), None
     if terms.hessian is not None:
         hessian = scaled(terms.hessian, terms.hessian_slack, factor, roundings, terms.hessian_gain)
-    return Expected(value, grad, total_share, hessian)
+
+    def grad_of(name):
+        if name == entry.first:
+            return first_grad
+        other, own = terms.others[name], np.shape(given[name])
+        grad = scaled(
+            np.broadcast_to(other.exact, whole), other.slack, factor, roundings, other.gain
+        )
+        # A derivative may or may not read the NaN that spoils its loss.
+        may_be_nan = np.broadcast_to(is_nan & (factor != 0), whole)
+        lined_up = ((1,) * len(whole) + (other.shape or own))[-len(whole) :]
+        if stretched := tuple(a for a, n in enumerate(whole) if lined_up[a] != n):
+            grad, may_be_nan = summed(grad, stretched), may_be_nan.any(stretched)
+        exact, tolerance = grad.exact, grad.tolerance
+        if computing == np.float64 and grad_dtype(given[name]) == np.float32:
+            single = np.finfo(np.float32)
+            tolerance = tolerance + abs(exact) * single.eps / 2 + single.tiny * (tolerance != 0)
+        return Bounded(*(np.reshape(part, own) for part in (exact, tolerance, may_be_nan)))
+
+    wrt = default_wrt(entry) if wrt is None else wrt
+    grad = Several(map(grad_of, wrt)) if type(wrt) is tuple else grad_of(wrt)
+    return Expected(value, grad, total_share, hessian, first_grad)
 
 
 def _own_weights(options):
     return [value for name, value in options.items() if name.endswith("weight")]
 
 
-def check_all_methods(loss, input, target, **keywords):
+def check_all_methods(loss, *positional, **keywords):
     """Check every method of the loss against the reference."""
     keywords.setdefault("reduction", inspect.signature(loss).parameters["reduction"].default)
-    want = expected(loss.__name__, input, target, **keywords)
-    plain = {k: v for k, v in keywords.items() if k != "grad_output"}
-    fused_value, fused_grad = loss.value_and_grad(input, target, **keywords)
+    entry, want = ENTRIES[loss.__name__], expected(loss.__name__, *positional, **keywords)
+    first, given = positional[0], entry.named(positional)
+
+    def without(*names):
+        return {name: value for name, value in keywords.items() if name not in names}
+
+    fused_value, fused_grad = loss.value_and_grad(*positional, **keywords)
     unreduced = keywords.get("reduction") == "none"
-    for value in fused_value, loss(input, target, **plain):
+    for value in fused_value, loss(*positional, **without("wrt", "grad_output")):
         want.value.check(value, "value")
-        assert value.dtype == (computing_dtype(input) if unreduced else np.float64)
-    grads = [fused_grad, loss.grad(input, target, **keywords)]
+        assert value.dtype == (computing_dtype(first) if unreduced else np.float64)
+    dtypes = [grad_dtype(given[name]) for name in each(keywords.get("wrt", entry.predictions))]
+    for grads in fused_grad, loss.grad(*positional, **keywords):
+        want.grad.check(grads, "grad")
+        assert [grad.dtype for grad in each(grads)] == dtypes
     if want.hessian is not None:
-        grad, hessian = loss.grad_and_hessian_diag(input, target, **keywords)
+        grad, hessian = loss.grad_and_hessian_diag(*positional, **without("wrt"))
+        want.first_grad.check(grad, "grad")
         want.hessian.check(hessian, "hessian")
-        assert hessian.dtype == float_dtype(input)
-        grads.append(grad)
-    for grad in grads:
-        want.grad.check(grad, "grad")
-        assert grad.dtype == float_dtype(input)
-    plain.pop("denominator", None)
-    want.denominator.check(loss.denominator(input, target, **plain), "denominator")
+        assert grad.dtype == hessian.dtype == float_dtype(first)
+    found = loss.denominator(*positional, **without("wrt", "grad_output", "denominator"))
+    want.denominator.check(found, "denominator")

@@ -16,10 +16,20 @@ def ours(name):
 
 
 def sample(name, shape=(3, 4), dtype=torch.float64, seed=0):
-    """Return an input that requires grad, and a target. Classes are on axis 1."""
-    input, target = map(torch.tensor, LOSSES[name].sample(np.random.default_rng(seed), shape, 1))
-    target = target.to(dtype) if target.is_floating_point() else target
-    return input.to(dtype).requires_grad_(), target
+    """Return an input that requires grad, and the other positional arrays. Classes are on axis 1."""
+    input, *rest = map(torch.tensor, LOSSES[name].sample(np.random.default_rng(seed), shape, 1))
+    return input.to(dtype).requires_grad_(), *cast(rest, dtype)
+
+
+def cast(tensors, dtype):
+    return [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in tensors]
+
+
+def predictions(name, positional):
+    """Return the tensors whose gradients the core gives by default, made to require them."""
+    return [
+        LOSSES[name].named(positional)[key].requires_grad_() for key in LOSSES[name].predictions
+    ]
 
 
 def value_and_grad(function, input, *args, **kwargs):

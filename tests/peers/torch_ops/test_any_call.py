@@ -17,6 +17,7 @@ from tests.support.calls import calls
 from tests.support.effort import fewer_examples
 from tests.support.operators import Call, flat, random_call
 
+LEAVES = {"linear_weight", "linear_bias", *(n for e in LOSSES.values() for n in e.predictions)}
 every_loss = pytest.mark.parametrize("name", CATALOGUE)
 
 
@@ -48,8 +49,8 @@ def backward(function, arguments, grad_output=None):
     tensors = {key: as_tensor(value) for key, value in arguments.items()}
     leaves = [
         tensor.requires_grad_()
-        for key in ("input", "linear_weight", "linear_bias")
-        if torch.is_tensor(tensor := tensors.get(key)) and tensor.is_floating_point()
+        for key, tensor in tensors.items()
+        if key in LEAVES and torch.is_tensor(tensor) and tensor.is_floating_point()
     ]
     value = function(**tensors)
     if not value.requires_grad:
@@ -61,7 +62,8 @@ def backward(function, arguments, grad_output=None):
 def check_is_the_cores(name, arguments, grad_output):
     value, *grads = backward(ours(name), arguments, as_tensor(grad_output))
     if value.dtype == torch.float64:  # the kernels then work in that precision
-        arguments = arguments | {"input": arguments["input"].astype(np.float64)}
+        first = next(iter(arguments))
+        arguments = arguments | {first: arguments[first].astype(np.float64)}
     incoming = as_tensor(grad_output).to(value.dtype)
     expected = getattr(cylos, name).value_and_grad(**arguments, grad_output=incoming)
     for actual, wanted in zip([value, *grads], flat(expected), strict=True):
@@ -95,9 +97,11 @@ def check_outcome(name, arguments):
 @fewer_examples(0.3)
 @given(data=st.data())
 def test_any_valid_call_gives_the_cores_results(name, data):
-    input, target, keywords = data.draw(calls(LOSSES[name], arrays.STRIDED_LAYOUTS, 2000))
-    arguments = {"input": input.astype(input.dtype if input.dtype.kind != "i" else np.float32)}
-    for key, value in ({"target": target} | keywords).items():
+    entry, arguments = LOSSES[name], {}
+    positional, keywords = data.draw(calls(entry, arrays.STRIDED_LAYOUTS, 2000))
+    for key, value in (entry.named(positional) | keywords).items():
+        if key in entry.predictions:  # only floats have gradients in PyTorch
+            value = value.astype(np.float32 if value.dtype.kind in "iub" else value.dtype)
         is_extended = isinstance(value, np.ndarray) and value.dtype.char == "g"
         arguments[key] = value.astype(np.float64) if is_extended else value
     check_is_the_cores(name, arguments, arguments.pop("grad_output", np.array(1.0)))

@@ -14,7 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cylos
 from cylos.torch import cross_entropy, linear_cross_entropy, mse_loss
-from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ours, sample
+from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ours, predictions, sample
+from tests.support.reference import each
 
 
 def pytorchs_grad(input, target, **options):
@@ -23,10 +24,10 @@ def pytorchs_grad(input, target, **options):
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_gradcheck(name, reduction):
-    input, target = sample(name)
-    weights = torch.tensor([0.5, 0, 2])
-    loss = partial(ours(name), target=target, reduction=reduction, sample_weight=weights)
-    assert torch.autograd.gradcheck(loss, input, check_batched_grad=True)
+    call, weights = sample(name), torch.tensor([0.5, 0, 2])
+    predictions(name, call)
+    loss = partial(ours(name), reduction=reduction, sample_weight=weights)
+    assert torch.autograd.gradcheck(loss, call, check_batched_grad=True)
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -164,12 +165,12 @@ def test_loss_scaling_comes_before_rounding_to_half():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_half_gradients_are_rounded_once(name, dtype, reduction):
-    input, target = sample(name, dtype=dtype)
-    (3 * ours(name)(input, target, reduction=reduction).sum()).backward()
+    input, *rest = sample(name, dtype=dtype)
+    (3 * ours(name)(input, *rest, reduction=reduction).sum()).backward()
     wide = getattr(cylos, name).grad(
-        input.detach().float(), target, reduction=reduction, grad_output=3
+        input.detach().float(), *rest, reduction=reduction, grad_output=3
     )
-    assert torch.equal(input.grad, torch.tensor(wide).to(dtype))
+    assert torch.equal(input.grad, torch.tensor(each(wide)[0]).to(dtype))
 
 
 @pytest.mark.parametrize(("scale", "expected"), [(0, [0, 0, 0]), (np.inf, [np.inf, np.inf, 0])])

@@ -20,11 +20,14 @@ from tests.peers.torch_ops.support import (
     REDUCTIONS,
     SHARED,
     assert_same,
+    cast,
     ours,
+    predictions,
     ran_kernels,
     sample,
     value_and_grad,
 )
+from tests.support.operators import flat
 from tests.support.processes import python
 from tests.support.signatures import DATA
 
@@ -63,25 +66,26 @@ def test_signatures_start_as_pytorchs(name):
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_every_option_reaches_the_kernel(name, reduction):
-    input, target = sample(name)
+    call = sample(name)
+    leaves, detached = predictions(name, call), [tensor.detach() for tensor in call]
     common = {"reduction": reduction, "sample_weight": torch.rand(3)}
     common |= {"denominator": 7} if reduction == "mean" else {}
     for options in {}, *option_sets(name):
-        expected = LOSSES[name].loss.value_and_grad(input.detach(), target, **common, **options)
-        value = ours(name)(input, target, **common, **options)
-        actual = value, *torch.autograd.grad(value.sum(), input)
-        assert_same(actual, [torch.tensor(result) for result in expected])
+        expected = LOSSES[name].loss.value_and_grad(*detached, **common, **options)
+        value = ours(name)(*call, **common, **options)
+        actual = value, *torch.autograd.grad(value.sum(), leaves)
+        assert_same(actual, [torch.tensor(result) for result in flat(expected)])
 
 
 def test_modules_are_their_functions(name):
-    input, target = sample(name)
+    input, *rest = sample(name)
     weights = torch.rand(3)
     for options in {}, {"reduction": "sum"}, *option_sets(name):
         if "weight" in options and not hasattr(MODULES[name](), "weight"):
             continue  # as in nn.MSELoss
         module = pickle.loads(pickle.dumps(MODULES[name](**options)))
-        expected = ours(name)(input, target, sample_weight=weights, **options)
-        assert torch.equal(module(input, target, sample_weight=weights), expected)
+        expected = ours(name)(input, *rest, sample_weight=weights, **options)
+        assert torch.equal(module(input, *rest, sample_weight=weights), expected)
         assert module.state_dict().keys() == options.keys() & {"weight", "pos_weight"}
 
 
@@ -132,12 +136,12 @@ def test_a_stored_module_opens():
 @pytest.mark.parametrize("name", SHARED)
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_result_dtypes_are_pytorchs(name, reduction):
-    input, target = sample(name)
+    input, *rest = sample(name)
     has_weight = "weight" in inspect.signature(getattr(functional, name)).parameters
     weight = torch.rand(4 if LOSSES[name].over_classes else (3, 4))
     compared = 0
     for dtypes in itertools.product(FLOATS, FLOATS, [None, *FLOATS * has_weight]):
-        args = input.to(dtypes[0]), target.to(dtypes[1]) if target.is_floating_point() else target
+        args = input.to(dtypes[0]), *cast(rest, dtypes[1])
         options = {"reduction": reduction} | ({"weight": weight.to(dtypes[2])} if dtypes[2] else {})
         actual = ours(name)(*args, **options)
         try:
@@ -156,11 +160,11 @@ def test_a_float64_result_has_float64_accuracy():
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_autocast_gives_single_precision_at_least(name, dtype):
-    input, target = sample(name, dtype=dtype)
+    input, *rest = sample(name, dtype=dtype)
     wide = torch.promote_types(dtype, torch.float32)
-    expected = ours(name)(input.to(wide), target.to(wide) if target.dtype == dtype else target)
+    expected = ours(name)(input.to(wide), *cast(rest, wide))
     with torch.autocast("cpu"):
-        torch.testing.assert_close(ours(name)(input, target), expected)
+        torch.testing.assert_close(ours(name)(input, *rest), expected)
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)

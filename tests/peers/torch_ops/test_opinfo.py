@@ -25,10 +25,11 @@ INTO_RANGE = {"binary_cross_entropy_with_logits": torch.sigmoid}
 
 def calls(op, dtype):
     for sample in op.sample_inputs("cpu", dtype, requires_grad=True):
-        *args, target = sample.args
-        target = INTO_RANGE.get(name_of(op), torch.as_tensor)(target.detach())
+        *args, last = sample.args
+        if torch.is_tensor(last):  # a variance may be a number
+            last = INTO_RANGE.get(name_of(op), torch.as_tensor)(last.detach())
         kwargs = {k: v.detach() if torch.is_tensor(v) else v for k, v in sample.kwargs.items()}
-        yield (sample.input, *args, target), kwargs
+        yield (sample.input, *args, last), kwargs
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.formatted_name)

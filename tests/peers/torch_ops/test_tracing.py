@@ -144,10 +144,10 @@ def test_torchscripts_tracer_takes_pytorchs_loss_where_it_can(z_loss):
 
 
 def test_functionalize(name):
-    input, target = sample(name)
+    input, *rest = sample(name)
 
     def loss(input):
-        return ours(name)(input.clone().mul_(0.5), target, sample_weight=torch.arange(3)).sum()
+        return ours(name)(input.clone().mul_(0.5), *rest, sample_weight=torch.arange(3)).sum()
 
     assert_same(functionalize(grad(loss))(input), grad(loss)(input))
     assert_same(value_and_grad(functionalize(loss), input), value_and_grad(loss, input))

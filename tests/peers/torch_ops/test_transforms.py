@@ -18,10 +18,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # the comp
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("in_dims", [(0, 0), (1, None), (None, 0)], ids=str)
 def test_vmap_of_grad_is_a_loop_in_one_call(name, reduction, in_dims, passes):
-    def total(input, target):
-        losses = ours(name)(input, target, reduction=reduction)
+    def total(input, *rest):
+        losses = ours(name)(input, *rest, reduction=reduction)
         return losses.square().sum(), losses
 
+    in_dims = (in_dims[0], *in_dims[1:] * len(LOSSES[name].positional[1:]))
     examples = zip(*(sample(name, seed=seed) for seed in range(2)), strict=True)
     lists = [both[:1] * 2 if d is None else both for both, d in zip(examples, in_dims, strict=True)]
     stacks = [x[0] if d is None else torch.stack(x, d) for x, d in zip(lists, in_dims, strict=True)]
@@ -73,11 +74,14 @@ def test_opcheck(name, reduction, monkeypatch):
         calls[operator] = [a.detach() if torch.is_tensor(a) else a for a in arguments]
         return run(operator, *arguments)
 
-    input, target = sample(name, dtype=torch.float32)
+    input, *rest = sample(name, dtype=torch.float32)
     input = input.T.contiguous().T
     with monkeypatch.context() as patch:
         patch.setattr(_operators.Operator, "_run", recording)
-        loss = partial(ours(name), target=target, reduction=reduction)
+
+        def loss(input):
+            return ours(name)(input, *rest, reduction=reduction)
+
         loss(input)
         vmap(grad(lambda x: loss(x).sum()))(input.detach().expand(2, -1, -1))
     assert len(calls) == (2 if reduction == "none" else 3)
@@ -87,13 +91,13 @@ def test_opcheck(name, reduction, monkeypatch):
 
 
 def test_compile(name, compiled):
-    def losses(input, target):
-        mean, each = (ours(name)(input, target, reduction=r) for r in ("mean", "none"))
+    def losses(input, *rest):
+        mean, each = (ours(name)(input, *rest, reduction=r) for r in ("mean", "none"))
         return mean * each
 
-    input, target = sample(name)
+    input, *rest = sample(name)
     assert_same(
-        value_and_grad(compiled(losses), input, target), value_and_grad(losses, input, target)
+        value_and_grad(compiled(losses), input, *rest), value_and_grad(losses, input, *rest)
     )
 
 

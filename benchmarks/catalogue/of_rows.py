@@ -1,11 +1,14 @@
-"""The losses over a class axis."""
+"""The losses of rows, in plain NumPy and extended precision, with the errors allowed."""
 
 import numpy as np
 
-from .terms import Terms, times
+from .entry import Kink, case
+from .of_elements import binary_softplus
+from .samplers import coin_flips, label_lists, probabilities, scores
+from .terms import Array, Gradient, Terms, times
 
 
-def softmax_parts(x):
+def softmax_parts(x: Array) -> tuple[Array, Array, Array]:
     """Return each logit's gap below the peak, its probability, and the log of their total."""
     peak = x.max(axis=-1, keepdims=True)
     gap = np.where(x == peak, 0, peak - x)
@@ -16,16 +19,29 @@ def softmax_parts(x):
     return gap, e / (1 + excess), np.log1p(excess)
 
 
+@case(
+    input=scores,
+    target=[probabilities, coin_flips],
+    options={
+        "label_smoothing": [0.1, 1.0],
+        "ignore_index": [0, 1, None],
+        "z_loss": [1e-4, 0.5],
+        "softcap": [1.5, 30.0],
+    },
+    arrays=["weight"],
+    over_classes=True,
+    has_axis=True,
+)
 def cross_entropy(
-    x,
-    target,
-    axis=-1,
-    weight=None,
-    ignore_index=-100,
-    label_smoothing=0.0,
-    z_loss=0.0,
-    softcap=None,
-):
+    x: Array,
+    target: Array,
+    axis: int = -1,
+    weight: Array | None = None,
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+) -> Terms:
     has_ids = target.ndim < x.ndim
     x = np.moveaxis(x, axis, -1)
     classes = x.shape[-1]
@@ -50,8 +66,11 @@ def cross_entropy(
     p_slack = times(p, eps + gap + blur)
     others, others_slack = sum_of_others(p), sum_of_others(p_slack)
     loss = row_sum(c * log_total + times(c, gap))
-    loss_slack = abs(c) * (row_sum(times(p, gap)) + blur * others)
-    loss_slack = row_sum(loss_slack + eps * times(abs(c), log_total + gap))
+    shared_slack = row_sum(times(p, gap)) + blur * others
+    loss_slack = row_sum(abs(c) * shared_slack + eps * times(abs(c), log_total + gap))
+    rate = times(1 - smoothing, weight)  # the derivative of c with respect to the target
+    of_target = times(rate, log_total + gap)
+    of_target = of_target, times(abs(rate), shared_slack) + eps * abs(of_target)
     if has_ids and not smoothing:  # nothing is subtracted, so the bound is fully relative
         grad, grad_slack = mass * np.where(q, -others, p), size * np.where(q, others_slack, p_slack)
     else:
@@ -78,14 +97,15 @@ def cross_entropy(
         grad, grad_slack = grad * slope, (grad_slack + slope_eps * abs(grad)) * slope
     parts = [np.moveaxis(part, -1, axis) for part in (grad, grad_slack, hessian, hessian_slack)]
     losses = loss[..., 0], loss_slack[..., 0]
-    return Terms(*losses, *parts[:2], share, mask, axis % x.ndim, *parts[2:])
+    more = {} if has_ids else {"target": Gradient(*(np.moveaxis(a, -1, axis) for a in of_target))}
+    return Terms(*losses, *parts[:2], share, mask, axis % x.ndim, *parts[2:], others=more)
 
 
-def row_sum(x):
+def row_sum(x: Array) -> Array:
     return x.sum(axis=-1, keepdims=True)
 
 
-def sum_of_others(x):
+def sum_of_others(x: Array) -> Array:
     """Each row's sum less each of its elements, without subtracting."""
     zeros = np.zeros_like(x[..., :1])
     before = np.concatenate([zeros, x[..., :-1]], axis=-1).cumsum(axis=-1)
@@ -93,7 +113,21 @@ def sum_of_others(x):
     return before + after[..., ::-1] + 0 * x
 
 
-def nll_loss(x, target, axis=-1, weight=None, ignore_index=-100):
+@case(
+    input=scores,
+    target=[],
+    options={"ignore_index": [0, 1, None]},
+    arrays=["weight"],
+    over_classes=True,
+    has_axis=True,
+)
+def nll_loss(
+    x: Array,
+    target: Array,
+    axis: int = -1,
+    weight: Array | None = None,
+    ignore_index: int | None = -100,
+) -> Terms:
     x = np.moveaxis(x, axis, -1)
     mask, q = target == ignore_index, target[..., None] == np.arange(x.shape[-1])
     c = times(q & ~mask[..., None], 1 if weight is None else weight) + np.zeros_like(x)
@@ -101,7 +135,18 @@ def nll_loss(x, target, axis=-1, weight=None, ignore_index=-100):
     return Terms(loss, abs(loss), grad, abs(grad), c.sum(axis=-1), mask, axis % x.ndim)
 
 
-def multi_margin_loss(x, target, p=1, margin=1.0, weight=None):
+@case(
+    input=scores,
+    target=[],
+    options={"p": [2], "margin": [0.25, 3.0]},
+    kinks=[Kink([[2, 1], 0], [0, 0]), Kink([[2, 1], 0], [0, 0], {"p": 2})],
+    arrays=["weight"],
+    over_classes=True,
+    max_ndim=2,
+)
+def multi_margin_loss(
+    x: Array, target: Array, p: int = 1, margin: float = 1.0, weight: Array | None = None
+) -> Terms:
     classes = x.shape[-1]
     q = target[..., None] == np.arange(classes)
     factor = row_sum(times(q, 1 if weight is None else weight)) / np.longdouble(classes)
@@ -120,7 +165,19 @@ def multi_margin_loss(x, target, p=1, margin=1.0, weight=None):
     return Terms(parts[0][..., 0], parts[1][..., 0], *parts[2:], axis=x.ndim - 1)
 
 
-def multilabel_margin_loss(x, target):
+@case(input=scores, target=[coin_flips, probabilities], arrays=["weight"], over_rows=True)
+def multilabel_soft_margin_loss(x: Array, t: Array, weight: Array | None = None) -> Terms:
+    return sigmoid_cross_entropy_with_logits(x, t, weight=weight)
+
+
+@case(
+    input=scores,
+    target=label_lists,
+    kinks=[Kink([[2, 1], [0, -1]], [0, 0]), Kink([[2] * 99 + [1], [*range(99), -1]], [0] * 100)],
+    over_rows=True,
+    max_ndim=2,
+)
+def multilabel_margin_loss(x: Array, target: Array) -> Terms:
     rows, lists = np.atleast_2d(x), np.atleast_2d(target).astype(int)
     loss, grad, kinks = np.zeros(len(rows), x.dtype), np.zeros_like(rows), np.zeros_like(rows)
     size = np.zeros_like(loss)
@@ -145,4 +202,42 @@ def multilabel_margin_loss(x, target):
         (grad / classes).reshape(x.shape),
         grad_slack.reshape(x.shape),
         axis=x.ndim - 1 if x.ndim else None,
+    )
+
+
+@case(
+    input=scores,
+    target=[coin_flips, probabilities, scores],
+    options={"log_D_trick": [True], "unjoined_lr_loss": [True]},
+    arrays=["weight"],
+    over_rows=True,
+)
+def sigmoid_cross_entropy_with_logits(
+    x: Array,
+    t: Array,
+    log_D_trick: bool = False,
+    unjoined_lr_loss: bool = False,
+    weight: Array | None = None,
+) -> Terms:
+    # x = softplus(x) - softplus(-x) puts each mode in a form that has a limit at infinity.
+    positive, negative, rates = t, 1 - t, (1, -1)
+    if unjoined_lr_loss:
+        negative, rates = 1 - 2 * t, (1, -2)
+    elif log_D_trick:
+        positive, negative, rates = 2 * t - 1, 0 * t, (2, 0)
+    terms = binary_softplus(x, positive, negative, rates, weight)
+    if x.ndim == 0:
+        return terms
+
+    def averaged(exact: Array, slack: Array, roundings: int = 1) -> tuple[Array, Array]:
+        return exact / x.shape[-1], (slack + roundings * abs(exact)) / x.shape[-1]
+
+    hessian, hessian_slack = averaged(terms.hessian, terms.hessian_slack)
+    return Terms(
+        *(part.sum(axis=-1) for part in averaged(terms.loss, terms.loss_slack, 8)),
+        *averaged(terms.grad, terms.grad_slack),
+        axis=x.ndim - 1,
+        hessian=hessian,
+        hessian_slack=hessian_slack,
+        others={"target": Gradient(*averaged(*terms.others["target"][:2]))},
     )

@@ -1,0 +1,269 @@
+"""The elementwise losses, in plain NumPy and extended precision, with the errors allowed."""
+
+import numpy as np
+
+from .entry import Kink, case
+from .samplers import amounts, coin_flips, counts, log_amounts, probabilities, scores, signs
+from .terms import Array, Real, Terms, elementwise, nan_if_nan, times, with_limit
+
+
+def softplus(x: Array) -> Array:
+    return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
+
+
+def sigmoid(x: Array) -> Array:
+    return 1 / (1 + np.exp(-x))
+
+
+def of_difference(loss: Array, slope: Array, bend: Real, weight: Array | None = None) -> Terms:
+    """A function of input - target, with its first and second derivatives."""
+    return elementwise([loss], [slope], [bend], weight, target=[-slope])
+
+
+@case(input=scores, target=scores, arrays=["weight"])
+def mse_loss(x: Array, t: Array, weight: Array | None = None) -> Terms:
+    terms = of_difference((x - t) ** 2, 2 * (x - t), 2, weight)
+    return terms if weight is None else terms._replace(share=weight)
+
+
+@case(input=scores, target=scores, arrays=["weight"], kinks=[Kink([[2], [2]], [0])])
+def l1_loss(x: Array, t: Array, weight: Array | None = None) -> Terms:
+    terms = of_difference(abs(x - t), np.sign(x - t), 0, weight)
+    return terms if weight is None else terms._replace(share=weight)
+
+
+@case(
+    input=scores,
+    target=scores,
+    options={"delta": [0.25, 3.0]},
+    arrays=["weight"],
+    kinks=[Kink([[4, 0], [2, 2]], [2, -2], {"delta": 2.0})],
+)
+def huber_loss(x: Array, t: Array, delta: float = 1.0, weight: Array | None = None) -> Terms:
+    d = x - t
+    loss = np.where(abs(d) <= delta, d**2 / 2, delta * (abs(d) - delta / 2))
+    return of_difference(loss, np.clip(d, -delta, delta), abs(d) < delta, weight)
+
+
+@case(
+    input=scores,
+    target=scores,
+    options={"beta": [0.0, 0.3, 4.0]},
+    kinks=[Kink([[2], [2]], [0], {"beta": 0.0}), Kink([[4, 0], [2, 2]], [1, -1], {"beta": 2.0})],
+)
+def smooth_l1_loss(x: Array, t: Array, beta: float = 1.0) -> Terms:
+    d = x - t
+    loss = np.where(abs(d) < beta, d**2 / (2 * beta), abs(d) - beta / 2)
+    grad = np.where(abs(d) < beta, d / beta, np.sign(d))
+    return of_difference(loss, grad, times(abs(d) < beta, 1 / x.dtype.type(beta)))
+
+
+@case(input=scores, target=scores)
+def log_cosh_loss(x: Array, t: Array) -> Terms:
+    d = x - t
+    loss = np.where(abs(d) < 99, np.log1p(2 * np.sinh(d / 2) ** 2), abs(d) - np.log(2 + 0 * t))
+    terms = of_difference(loss, np.tanh(d), np.cosh(d) ** -2)
+    return terms._replace(hessian_slack=terms.hessian_slack + times(terms.hessian, abs(d)))
+
+
+@case(
+    input=scores,
+    target=scores,
+    options={"quantile": [0.0, 0.9]},
+    kinks=[Kink([[2], [2]], [0], {"quantile": 0.9})],
+)
+def pinball_loss(x: Array, t: Array, quantile: float = 0.5) -> Terms:
+    slope = np.where(x > t, 1 - x.dtype.type(quantile), quantile) * np.sign(x - t)
+    return of_difference(times(slope, x - t), slope, 0)
+
+
+@case(input=probabilities, target=[coin_flips, probabilities], arrays=["weight"])
+def binary_cross_entropy(p: Array, t: Array, weight: Array | None = None) -> Terms:
+    log_p, log_q = np.maximum(np.log(p), -100), np.maximum(np.log1p(-p), -100)
+    grad = (p - t) / np.maximum(p * (1 - p), 1e-12)
+    hessian = np.where(p * (1 - p) < 1e-12, 1e12, t / p**2 + (1 - t) / (1 - p) ** 2)
+    loss = -t * log_p - (1 - t) * log_q
+    return elementwise([loss], [grad], [hessian], weight, target=[-log_p, log_q])
+
+
+def binary_softplus(
+    x: Array,
+    positive: Array,
+    negative: Array,
+    rates: tuple[Real, Real] = (1, -1),
+    weight: Array | None = None,
+    eps: Real = 4,
+) -> Terms:
+    """`rates` are the two coefficients' derivatives with respect to the target."""
+    variance = sigmoid(x) * sigmoid(-x)
+    return elementwise(
+        [times(positive, softplus(-x)), times(negative, softplus(x)), nan_if_nan(x)],
+        [-positive * sigmoid(-x), negative * sigmoid(x)],
+        [positive * variance, negative * variance],
+        weight,
+        eps,
+        target=[times(rates[0], softplus(-x)), times(rates[1], softplus(x))],
+    )
+
+
+@case(
+    input=scores,
+    target=[coin_flips, probabilities],
+    options={"label_smoothing": [0.1, 1.0]},
+    arrays=["weight", "pos_weight"],
+)
+def binary_cross_entropy_with_logits(
+    x: Array,
+    t: Array,
+    weight: Array | None = None,
+    pos_weight: Array | None = None,
+    label_smoothing: float = 0.0,
+) -> Terms:
+    smoothing, boost = x.dtype.type(label_smoothing), 1 if pos_weight is None else pos_weight
+    positive, negative = (q * (1 - smoothing) + smoothing / 2 for q in (t, 1 - t))
+    rates = times(1 - smoothing, boost), smoothing - 1
+    eps = 4 + (pos_weight is not None) + (smoothing > 0)
+    return binary_softplus(x, times(positive, boost), negative, rates, weight, eps)
+
+
+@case(
+    input=scores,
+    target=[coin_flips, probabilities],
+    options={"alpha": [None, 0.9], "gamma": [0.0, 0.5, 3.0]},
+)
+def sigmoid_focal_loss(x: Array, t: Array, alpha: float | None = 0.25, gamma: float = 2.0) -> Terms:
+    p, q = sigmoid(x), sigmoid(-x)
+    miss, entropy = t * q + (1 - t) * p, binary_softplus(x, t, 1 - t).loss
+    ends = (1, 1) if alpha is None else (alpha, 1 - x.dtype.type(alpha))
+    alpha = 1 if alpha is None else ends[0] * t + ends[1] * (1 - t)
+    focus = alpha * miss**gamma
+    rate = times((1 - 2 * t) * p * q, 1 / miss)  # the derivative of log(miss)
+    slopes, pull = [(1 - t) * p, -t * q], times(gamma * rate, entropy)
+    bends = [p * q, *(2 * gamma * rate * slope for slope in slopes)]
+    bends += [pull * gamma * rate, -pull * rate, pull * q, -pull * p]
+
+    # The target's terms grow alike, with either sign. A huge logit gives their sum's limit.
+    reach = np.finfo(x.dtype).max / 1000
+    up, down = softplus(-np.clip(x, -reach, reach)), softplus(np.clip(x, -reach, reach))
+    bounded = t * up + (1 - t) * down
+    push = times(gamma * focus, bounded / miss)
+    of_target = [focus * up, -focus * down, push * q, -push * p]
+    if ends != (1, 1):
+        of_target += [ends[0] * miss**gamma * bounded, -ends[1] * miss**gamma * bounded]
+
+    terms = elementwise(
+        [times(alpha, miss**gamma * entropy), nan_if_nan(x)],
+        [focus * term for term in (*slopes, pull)],
+        [focus * term for term in bends],
+        eps=8 + times(gamma, 2 + times(gamma != 2, 2 * abs(np.log(miss)))),
+        target=of_target,
+    )
+    gain = 1 + gamma * np.minimum(abs(x), 1000)
+    return terms._replace(hessian_gain=gain).with_other("target", gain=gain)
+
+
+@case(input=scores, target=[signs, probabilities])
+def soft_margin_loss(x: Array, t: Array) -> Terms:
+    margin = times(t, x) + nan_if_nan(x)
+    return elementwise(
+        [softplus(-margin)],
+        [-t * sigmoid(-margin)],
+        [t**2 * sigmoid(margin) * sigmoid(-margin)],
+        eps=4 + times(abs(t) != 1, 1 + np.minimum(abs(margin), 1000)),
+        target=[times(sigmoid(-margin), -x)],
+    ).with_other("target", gain=1 + np.minimum(abs(x), 1000))
+
+
+@case(
+    input=scores,
+    target=[signs, coin_flips],
+    options={"margin": [-0.5, 2.0]},
+    kinks=[Kink([[1, 1, 1], [-1, 1, 0]], [-1, 1, 0])],
+)
+def hinge_embedding_loss(x: Array, t: Array, margin: float = 1.0) -> Terms:
+    push = np.where(x <= margin, -1, nan_if_nan(x))
+    return elementwise(
+        [times(t != -1, x), times(t != 1, np.maximum(margin - x, 0)), nan_if_nan(t)],
+        [1.0 * (t != -1), times(t != 1, push), nan_if_nan(t)],
+        [],
+        target=[],
+    )
+
+
+@case(input=scores, target=[probabilities, coin_flips], options={"log_target": [True]})
+def kl_div(x: Array, t: Array, log_target: bool = False) -> Terms:
+    probability, log = (np.exp(t), t) if log_target else (t, np.log(t))
+    loss = [times(probability, log), times(probability, -x), nan_if_nan(x)]
+    of_target = [*loss, probability] if log_target else with_limit([1, -x], log)
+    return elementwise(loss, [-probability], [], target=of_target)
+
+
+@case(
+    input=amounts,
+    target=[counts, amounts],
+    options={"log_input": [False], "full": [True], "eps": [0.01]},
+)
+def poisson_nll_loss(
+    x: Array, t: Array, log_input: bool = True, full: bool = False, eps: float = 1e-8
+) -> Terms:
+    stirling = [times(full & (t > 1), term) for term in (t * np.log(t), -t)]
+    stirling += [times(full & (t > 1), np.log(2 * np.pi * t) / 2), nan_if_nan(t)]
+    of_stirling = [times(full & (t > 1), term) for term in (np.log(t), 1 / (2 * t))]
+    if log_input:
+        loss = with_limit([times(t, -x)], np.exp(x))
+        return elementwise(loss + stirling, [np.exp(x), -t], [np.exp(x)], target=[-x, *of_stirling])
+    rate = x + eps
+    loss = [*with_limit([times(t, -np.log(rate))], x), t, -t]  # the rate is rounded
+    grad, of_target = [1, times(t, -1 / rate), nan_if_nan(x)], [1, -1, -np.log(rate), *of_stirling]
+    return elementwise(loss + stirling, grad, [times(t, rate**-2)], target=of_target)
+
+
+@case(input=log_amounts, target=amounts, options={"power": [-1.0, 0.0, 1.0, 1.1, 2.0, 3.0]})
+def tweedie_loss(x: Array, t: Array, power: float = 1.5) -> Terms:
+    a, b = 2 - x.dtype.type(power), 1 - x.dtype.type(power)
+    upper, lower = np.exp(times(a, x)), times(t, np.exp(times(b, x)))
+    upper, lower = (
+        times(~np.isinf(lower) | (x > 0), upper),
+        times(~np.isinf(upper) | (x < 0), lower),
+    )
+    upper = upper + nan_if_nan(t) + (0 if a == 0 else nan_if_nan(x))
+    base = t if power == 0 else np.maximum(t, 0)
+    if power == 1:
+        loss = with_limit([times(t, np.log(t)), times(t, -x), -t], upper)
+    elif power == 2:
+        loss = with_limit([x, -np.log(t), -1], lower)
+    else:
+        loss = [abs(base) ** a / (a * b), upper / a, -lower / b]
+    if power == 1:
+        of_target = with_limit([-x], np.log(t))
+    else:
+        of_target = with_limit([-np.exp(b * x) / b], base**b / b)
+    exponents = np.maximum(abs(x), times(t != 0, abs(np.log(abs(t))))) * max(abs(a), abs(b))
+    eps = 4 + times(power not in (1, 2), 2 + 2 * np.minimum(exponents, 1000))
+    return elementwise(loss, [upper, -lower], [a * upper, -b * lower], eps=eps, target=of_target)
+
+
+@case(
+    input=scores,
+    target=scores,
+    var=[amounts, coin_flips],  # a variance of 0 is clamped
+    options={"full": [True], "eps": [0.05]},
+    broadcasts=["var"],
+    by_row=["var"],
+    kinks=[Kink([[3, 3, 3], [1, 1, 1], [0, 0.25, 0.5]], [4, 4, 4], {"eps": 0.5})],
+)
+def gaussian_nll_loss(
+    x: Array, t: Array, var: Array, full: bool = False, eps: float = 1e-6
+) -> Terms:
+    if x.ndim and var.shape == x.shape[:-1]:
+        var = var[..., None]
+    d, v = x - t, np.maximum(var, eps)  # the gradient passes through the clamp
+    constant = np.log(2 * np.arccos(x.dtype.type(-1))) / 2 if full else 0
+    return elementwise(
+        [np.log(v) / 2, d / v * d / 2, constant],
+        [d / v],
+        [1 / v],
+        eps=6,
+        target=[-d / v],
+        var=[1 / v / 2, -((d / v) ** 2) / 2],
+    ).with_other("var", shape=var.shape)
