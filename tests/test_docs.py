@@ -37,3 +37,8 @@ def test_the_demo_reaches_scikit_learns_optimum(capsys):
 def test_the_polynomials_are_what_their_script_fits(capsys):
     runpy.run_path(str(ROOT / "tools/fit_polynomials.py"), run_name="__main__")
     assert capsys.readouterr().out == (ROOT / "cylos/cpu/kernels/math/polynomials.pxi").read_text()
+
+
+def test_the_catalogue_is_what_the_docstrings_say(capsys):
+    runpy.run_path(str(ROOT / "tools/write_catalogue.py"), run_name="__main__")
+    assert capsys.readouterr().out == (ROOT / "docs/catalogue.md").read_text(), "make generated"

@@ -31,6 +31,8 @@ def evaluate_lazily(request: Request) -> dict[str, Array]:
         )
     query, arrays = request.query, arrays_of(request, _lazy_or_in_memory)
     axes = find_axes(arrays, query)
+    # A chunk of an array that broadcasts may happen to have the shape of its block's rows.
+    query = query._replace(settings=query.settings._replace(per_row=axes.per_row))
     if not query.results:
         task = _denominator_task(arrays, axes, query, request.check)
         return {"denominator": _lazy_denominator(task, arrays, axes)}

@@ -93,6 +93,7 @@ class Settings(NamedTuple):
     ignore_index: int | None = None
     bounds: tuple[tuple[str, Bounds], ...] = ()  # in place of the declared ones
     probability_kernel: Kernel | None = None  # takes over where the target holds those
+    per_row: tuple[str, ...] | None = None  # the arrays that lack the last axis, if already known
 
 
 class Selection(NamedTuple):

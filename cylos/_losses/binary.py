@@ -1,4 +1,4 @@
-"""Cross-entropies of scores that each decide between two classes."""
+"""Losses of scores that each decide between two classes."""
 
 from typing import Unpack
 

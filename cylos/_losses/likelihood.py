@@ -132,7 +132,8 @@ def poisson_nll_loss(
 ) -> Selection:
     """Poisson negative log-likelihood.
 
-    ``exp(x) - t x``, or ``x - t log(x + eps)`` for x >= 0 without `log_input`.
+    ``exp(x) - t x``, or ``x - t log(x + eps)`` for x >= 0 without `log_input`. `full` adds
+    Stirling's approximation of log(t!) where t > 1.
 
     Parameters
     ----------
@@ -141,7 +142,7 @@ def poisson_nll_loss(
     log_input : bool
         If false, `input` holds non-negative rates.
     full : bool
-        Adds Stirling's approximation of log(t!), t log(t) - t + log(2 pi t) / 2, where t > 1.
+        Adds t log(t) - t + log(2 pi t) / 2 where t > 1.
     eps : float
         Keeps a rate of 0 from an infinite loss.
 
@@ -221,7 +222,7 @@ def tweedie_loss(
     """Half the Tweedie deviance.
 
     ``t^a / (a b) - t exp(b x) / b + exp(a x) / a`` for a = 2 - power and b = 1 - power, or its
-    limit where one of them is 0.
+    limit where one of them is 0. Targets are non-negative from a power of 1, and positive from 2.
 
     Parameters
     ----------
@@ -229,7 +230,6 @@ def tweedie_loss(
         Log-means x and targets t, of one shape.
     power : float
         1 is the Poisson distribution, 2 the gamma and 0 the normal. None lies between 0 and 1.
-        Targets are non-negative from a power of 1, and positive from 2.
 
     Examples
     --------

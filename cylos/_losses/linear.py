@@ -1,4 +1,4 @@
-"""linear_cross_entropy: its definition, and the checks on its arguments."""
+"""Losses of a linear layer's logits."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NoReturn, Unpack

@@ -1,4 +1,4 @@
-"""Losses of rows of scores that each choose one class among several."""
+"""Losses of rows of scores that each choose one class of many."""
 
 from typing import Unpack
 

@@ -1,4 +1,4 @@
-"""The multilabel margin loss, whose targets are lists of class ids."""
+"""Losses of rows of scores that each choose several classes."""
 
 from collections.abc import Callable
 from typing import Unpack

@@ -56,6 +56,7 @@ class Alignment:
         self.shape, self.order = first.shape, memory_order(first)
         self.core_axis = _core_axis(declaration, first, settings.axis)
         self.sample_axes = without(tuple(range(len(self.shape))), self.core_axis)
+        self.per_row = self._shaped_per_row() if settings.per_row is None else settings.per_row
 
         self.ids: str | None = None  # the array that holds one class id for each sample
         self._ignored_label: int | None = None
@@ -102,9 +103,9 @@ class Alignment:
 
     def align(self, view: View, name: str | None = None) -> View:
         """Return an array, or a result shaped like the array `name`, with the first's shape."""
-        first, extent = self._first, self.declaration.arrays[name or view.name].extent
-        match extent:
-            case Extent.PER_ROW_OR_BROADCAST if self.shape and view.shape == self.shape[:-1]:
+        first, name = self._first, name or view.name
+        match extent := self.declaration.arrays[name].extent:
+            case Extent.PER_ROW_OR_BROADCAST if name in self.per_row:
                 return view.along(range(len(view.shape)), self.shape)
             case Extent.BROADCAST | Extent.PER_ROW_OR_BROADCAST:
                 return view.broadcast_to(self.shape, f"{first.name}'s shape")
@@ -127,6 +128,10 @@ class Alignment:
     @property
     def _an_id(self) -> str:
         return f"a whole class id in [0, {self.classes})"
+
+    def _shaped_per_row(self) -> tuple[str, ...]:
+        shape = self.shape[:-1] if self.shape else None
+        return tuple(name for name, view in self.given.items() if view.shape == shape)
 
     def _add_bounds(self, name: str, bounds: Bounds | None) -> None:
         if bounds is not None:

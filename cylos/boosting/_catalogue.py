@@ -10,7 +10,7 @@ import numpy as np
 import cylos
 from cylos._declarations.options import shown
 from cylos._losses.interface import Common
-from cylos._losses.loss import Loss
+from cylos._losses.loss import Loss, SecondOrderLoss
 from cylos.boosting import _recipes as recipes
 from cylos.boosting._multiclass import Softmax
 from cylos.boosting._recipes import WEIGHT_OPTIONS, Recipe
@@ -19,14 +19,11 @@ from cylos.boosting._samples import weight_array
 
 _LOGISTIC = "binary_cross_entropy_with_logits"
 _UNBOUNDED = "falls without limit as a score runs away"
-_REFUSED_LOSSES = {  # the reason, and the alternative
+_REFUSED_LOSSES = {  # the reason, and the alternative, where the declaration does not tell them
     "binary_cross_entropy": ("takes probabilities, which raw scores are not", _LOGISTIC),
     "hinge_embedding_loss": (_UNBOUNDED, "soft_margin_loss"),
     "kl_div": (_UNBOUNDED, "cross_entropy, which takes probabilities as targets"),
-    "linear_cross_entropy": ("has no Hessian", "cross_entropy"),
-    "multi_margin_loss": ("has no Hessian", "cross_entropy"),
     "multilabel_margin_loss": ("has no Hessian", "multilabel_soft_margin_loss"),
-    "nll_loss": ("has no Hessian", "cross_entropy"),
 }
 _DEFAULT_ONLY = {  # options, likewise
     "log_input": ("takes rates, which raw scores are not", "log_input=True"),
@@ -110,7 +107,7 @@ def choose_recipe(loss: Any, options: Mapping[str, Any], booster: Booster) -> Re
         case cylos.soft_margin_loss:
             return recipes.SignedLogistic(loss, options)
         case cylos.sigmoid_focal_loss:
-            return recipes.BoundedStep(loss, options)
+            return recipes.GuardedLogistic(loss, options)
         case cylos.poisson_nll_loss:
             return recipes.LogMean(loss, options, power=1.0)
         case cylos.tweedie_loss:
@@ -123,7 +120,7 @@ def choose_recipe(loss: Any, options: Mapping[str, Any], booster: Booster) -> Re
                 ignore_index=settings["ignore_index"],
                 label_smoothing=settings["label_smoothing"],
             )
-    raise ValueError(f"{loss.__name__} cannot be boosted: it has no recipe")
+    return recipes.Guarded(loss, options)
 
 
 def _check_loss(loss: object) -> None:
@@ -135,6 +132,12 @@ def _check_loss(loss: object) -> None:
         )
     if name in _REFUSED_LOSSES:
         raise _refusal(name, *_REFUSED_LOSSES[name])
+    if not isinstance(loss, SecondOrderLoss):
+        raise _refusal(name, "has no Hessian", "cross_entropy")
+    if (arrays := loss._interface.positional) != ("input", "target"):
+        raise _refusal(name, f"takes {', '.join(arrays)}", "a loss of input and target alone")
+    if loss._declaration.arrays["input"].bounds:
+        raise _refusal(name, "takes a bounded input", "a loss of raw scores")
 
 
 def _built_in(value: object) -> Any:

@@ -99,6 +99,29 @@ class Recipe(ABC):
         return {"reduction": "sum", "sample_weight": weight, **self._options_for(scores)}
 
 
+class Guarded(Recipe):
+    """For any loss without a recipe of its own, whose scores may or may not be in target's unit.
+
+    No row asks for a step that is uphill, or that is long by both measures.
+    """
+
+    def derivatives(
+        self, scores: Array, target: Array, weight: Array | None
+    ) -> tuple[Array, Array]:
+        grad, hessian = super().derivatives(scores, target, weight)
+        return grad, np.maximum(
+            hessian, abs(grad) / self._longest_step(scores, target), out=hessian
+        )
+
+    def _longest_step(self, scores: Array, target: Array) -> Array:
+        return np.maximum(abs(scores - target), _LONGEST_STEP)
+
+    def _best_constant(self, target: Array, weight: Array) -> Array:
+        low = np.minimum(target.min(axis=0), LOG_OF_NOTHING)
+        high = np.maximum(target.max(axis=0), -LOG_OF_NOTHING)
+        return self._zero_of_gradient(target, weight, low, high, guess=0.0)
+
+
 @dataclass
 class Squared(Recipe):
     """The boosters' squared error is d^2 / 2, which matters against their regularisation."""
@@ -133,14 +156,11 @@ class SignedLogistic(Logistic):
         return np.where(labels > 0, 1.0, -1.0)
 
 
-class BoundedStep(Logistic):
-    """Newton's method, with the curvature raised wherever the step would be long or uphill."""
+class GuardedLogistic(Logistic, Guarded):
+    """A loss of log-odds that is not convex."""
 
-    def derivatives(
-        self, scores: Array, target: Array, weight: Array | None
-    ) -> tuple[Array, Array]:
-        grad, hessian = super().derivatives(scores, target, weight)
-        return grad, np.maximum(hessian, abs(grad) / _LONGEST_STEP, out=hessian)
+    def _longest_step(self, scores: Array, target: Array) -> Array:
+        return _LONGEST_STEP
 
 
 @dataclass

@@ -14,7 +14,10 @@ from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 
 import cylos
+from cylos._declarations.operator import Argument, Declaration
+from cylos._losses.interface import Interface
 from cylos._losses.loss import SecondOrderLoss
+from cylos._planning.batching import Batching
 from cylos.boosting import LightGBMObjective, XGBoostObjective
 from tests.support.pages import ROOT, run_page
 
@@ -203,11 +206,45 @@ def test_training_recovers_from_a_bad_start(make, loss, options, kind, offset, s
     assert fit.history[loss.__name__][-1] == pytest.approx(reached, rel=1e-5, abs=1e-6)
 
 
-def test_every_loss_with_a_hessian_is_trained_here_or_refused():
-    losses = {loss for loss in vars(cylos).values() if isinstance(loss, SecondOrderLoss)}
-    for loss in losses - {loss for loss, *_ in TRAINABLE}:
-        with pytest.raises(ValueError, match=r"cannot be boosted, since .*: use "):
-            XGBoostObjective(loss)
+def renamed(loss, monkeypatch, **changes):
+    """Return the same loss as one that boosting has never heard of."""
+
+    def newcomer(input, target, **common):
+        return loss.__wrapped__(input, target)
+
+    arrays = {name: loss._declaration.arrays[name] for name in ("input", "target")} | changes
+    new = SecondOrderLoss(Interface(newcomer, Declaration(arrays), SecondOrderLoss), Batching())
+    monkeypatch.setattr(cylos, "newcomer", new, raising=False)
+    return new
+
+
+@pytest.mark.parametrize(
+    ("loss", "kind"),
+    [
+        (cylos.huber_loss, "real"),
+        (cylos.l1_loss, "real"),
+        (cylos.sigmoid_focal_loss, "binary"),
+        (cylos.poisson_nll_loss, "counts"),
+    ],
+    ids=str,
+)
+def test_a_loss_needs_no_recipe_of_its_own(make, loss, kind, monkeypatch):
+    x, y, truth = problem(kind)
+    objective = make(renamed(loss, monkeypatch))
+    best, mean = objective.starting_score(y), partial(loss, target=y, reduction="mean")
+    constant = mean(per_row(best, len(y)))
+    assert constant == pytest.approx(mean(per_row(make(loss).starting_score(y), len(y))))
+    reached = mean(NATIVE[make](objective, x, y, start=best + 3, rounds=50).scores)
+    ideal = min(mean(truth), mean(best + truth / 3))
+    assert reached - ideal < 0.05 * (constant - ideal)
+
+
+def test_a_declaration_tells_what_cannot_be_boosted(monkeypatch):
+    bounded = renamed(cylos.mse_loss, monkeypatch, input=Argument(bounds=(0, 1)))
+    with pytest.raises(ValueError, match="takes a bounded input: use a loss of raw scores"):
+        XGBoostObjective(bounded)
+    with pytest.raises(ValueError, match="takes input, target, var: use a loss of input and"):
+        XGBoostObjective(cylos.gaussian_nll_loss)
 
 
 @pytest.mark.parametrize("quantile", [0.1, 0.5])

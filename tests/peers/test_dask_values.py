@@ -26,6 +26,7 @@ class Computed:
 
     def __init__(self, loss, lazy):
         self.__wrapped__, self.__name__, self.lazy = loss, loss.__name__, lazy
+        self.__signature__ = inspect.signature(loss)
 
     def __call__(self, *positional, method="__call__", **keywords):
         given = (
@@ -122,6 +123,27 @@ def test_batchmean_counts_only_the_first_axis(rng, weight_shape):
     want.value.check(value)
     want.grad.check(grad)
     assert Computed(loss, lazy).denominator(input, target, **keywords) == rows
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (4, 5), (3, 4), (3, 1, 5), (3, 4, 5)], ids=str)
+def test_a_chunk_of_var_lines_up_as_the_whole_does(rng, shape):
+    input, target = rng.standard_normal((2, 3, 4, 5))
+    var = np.asarray(rng.uniform(0.5, 2, shape))
+    lazy = {"input": da.from_array(input, 2), "var": da.from_array(var, 2)}
+    loss = Computed(cylos.gaussian_nll_loss, lazy)
+    check_all_methods(loss, input, target, var, wrt=("var", "target", "input"))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("reduce_axes", [0, -1, (0, 1), ()], ids=str)
+def test_each_result_of_reduce_axes_has_its_own_denominator(rng, reduce_axes, reduction):
+    logits, labels = rng.standard_normal((5, 6, 3)), rng.integers(0, 3, (5, 6))
+    labels[1], labels[:, 2] = -100, -100
+    keywords = {"axis": -1, "reduce_axes": reduce_axes, "reduction": reduction}
+    lazy = {"input": da.from_array(logits, 2), "target": da.from_array(labels, 4)}
+    for names in ["input"], ["target"], ["input", "target"]:
+        loss = Computed(cylos.cross_entropy, {name: lazy[name] for name in names})
+        check_all_methods(loss, logits, labels, weight=rng.random(3), **keywords)
 
 
 def test_weights_may_sum_to_a_negative_denominator():

@@ -1,0 +1,92 @@
+"""A formula becomes a straight-line program, which prints as Cython and as CUDA."""
+
+import math
+
+import pytest
+
+from cylos._declarations.formula import Formula, Terms
+from cylos._declarations.kernel import KERNELS, Kernel, option_positions
+from cylos._tracing.primitives import exp, where
+from cylos._tracing.printing import CUDA, CYTHON, statements
+from cylos._tracing.program import Traced, program_for
+
+X, SCALE = Traced("argument", 0), Traced("option", 1)
+
+
+@pytest.fixture(autouse=True)
+def _forget_new_kernels():
+    known = set(KERNELS)
+    yield
+    for name in KERNELS.keys() - known:
+        del KERNELS[name]
+
+
+def operations(*outputs):
+    return [step.operation for step in program_for(outputs).steps]
+
+
+def test_equal_expressions_are_computed_once():
+    program = program_for([exp(X - 1) * 2, exp(X - 1.0)])
+    assert [step.operation for step in program.steps].count("exp_any") == 1
+    assert program.outputs[1] in program.steps[program.outputs[0]].operands
+
+
+def test_zeros_of_either_sign_stay_apart():
+    assert operations(0.0, -0.0, 0) == ["constant", "constant"]
+
+
+def test_a_value_that_is_used_twice_is_visited_once():
+    value = X
+    for _ in range(100):
+        value = value * value
+    assert len(operations(value)) == 101
+
+
+def test_both_languages_keep_the_order_of_operands_and_the_type_of_constants():
+    program = program_for([where(X < SCALE, 1 - X, -math.inf)])
+    assert statements(program, CYTHON) == (
+        [
+            "cdef real v0 = arguments[0]",
+            "cdef real v1 = options[1]",
+            "cdef bint v2 = v0 < v1",
+            "cdef real v3 = <real>(1.0)",
+            "cdef real v4 = v3 - v0",
+            "cdef real v5 = <real>(-INFINITY)",
+            "cdef real v6 = v4 if v2 else v5",
+        ],
+        ["v6"],
+    )
+    assert statements(program, CUDA)[0][2:] == [
+        "bool v2 = v0 < v1;",
+        "real v3 = real(1.0);",
+        "real v4 = v3 - v0;",
+        "real v5 = real(-infinity());",
+        "real v6 = v2 ? v4 : v5;",
+    ]
+
+
+def test_a_branch_on_an_element_is_refused():
+    with pytest.raises(TypeError, match="use where"):
+        max(X, 0)
+
+
+def test_gradients_follow_the_order_of_the_arguments():
+    @Formula
+    def product(left, right):
+        return Terms(left * right, {"right": left, "left": right})
+
+    steps, (_, by_left, by_right, *_) = product.trace()
+    assert (steps[by_left].literal, steps[by_right].literal) == ("1", "0")
+
+
+def test_what_a_job_cannot_hold_is_refused():
+    with pytest.raises(ValueError, match="expected 3 at most"):
+        Formula(lambda a, b, c, d: Terms(a, {}))
+    with pytest.raises(ValueError, match="exceeds 12 operands or 8 options"):
+        Kernel("crowded", reads=[], options="abcdefghi")
+    with pytest.raises(ValueError, match="already a kernel named nll"):
+        Kernel("nll", reads=[])
+    with pytest.raises(ValueError, match="second must list b at 1"):
+        option_positions(
+            [Kernel("first", reads=[], options="ab"), Kernel("second", reads=[], options="b")]
+        )
