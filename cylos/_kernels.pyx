@@ -27,6 +27,7 @@ include "cpu/kernels/elementwise/buffers.pxi"
 include "cpu/kernels/elementwise/weights.pxi"
 include "cpu/kernels/elementwise/blocks.pxi"
 include "cpu/kernels/elementwise/transposed.pxi"
+include "cpu/kernels/elementwise/columns.pxi"
 include "cpu/kernels/elementwise/driver.pxi"
 include "cpu/kernels/elementwise/arithmetic.pxi"
 
@@ -118,7 +119,8 @@ cdef class Launcher:
         self.job.has_derivatives = plan.has_derivatives
         self.job.summed = ROLE_NAMES.index(plan.summed_grad or "value")
         self.job.groups, self.job.group_size = plan.groups, plan.group_size
-        self.job.items_per_scale = 1 if plan.summed_grad else plan.group_size
+        self.job.columns = plan.columns
+        self.job.items_per_scale = 1 if plan.scales_each_item else plan.group_size
         self.job.classes, self.job.scale, self.job.divisor = plan.classes, plan.scale, plan.divisor
         self.job.least_value = plan.least_value
         self.job.has_ignored_label = plan.ignored_label is not None

@@ -17,6 +17,7 @@ class Backend(Protocol):
     def __hash__(self) -> int: ...
     def make_readable(self, arrays: dict[str, Array]) -> Hashable: ...
     def empty(self, shape: Shape, dtype: Dtype, /) -> Array: ...
+    def rearranged(self, plan: Plan) -> Plan: ...
     def launcher(self, plan: Plan) -> Launcher: ...
 
 
@@ -104,7 +105,8 @@ def _run(
 
 def _compile(backend: Backend, pipeline: Pipeline) -> _Compiled:
     validation = [pipeline.validation] if pipeline.validation and pipeline.expected else []
-    steps = [(plan, backend.launcher(plan)) for plan in validation + pipeline.stages]
+    plans = map(backend.rearranged, validation + pipeline.stages)
+    steps = [(plan, backend.launcher(plan)) for plan in plans]
     return _Compiled(pipeline, steps[len(validation) :], steps)
 
 

@@ -4,6 +4,8 @@ A plan numbers a call's items (elements, or rows over a class axis) from 0. The 
 are outermost, so each value sums a run of consecutive items, its group. Every operand has
 its own strides from an item's number to its address, with whatever axes can merge merged: a
 contiguous operand has one axis, however awkward the others are.
+
+A backend may move kept axes innermost instead. Each group is then a column of a matrix.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -33,12 +35,20 @@ class Space(NamedTuple):
     kept: Shape
     summed: Shape = ()
     class_axis: int | None = None
+    inner: Shape = ()  # kept too, but within the summed ones
+
+    @property
+    def item_axes(self) -> Shape:
+        return self.kept + self.summed + self.inner
+
+    def size_of(self, axes: Shape) -> int:
+        return prod(self.shape[axis] for axis in axes)
 
     def coordinates(self, position: int) -> Shape:
         """Return the index of the element that a kernel reports as `position`."""
         index = [0] * len(self.shape)
-        inner = () if self.class_axis is None else (self.class_axis,)
-        for axis in reversed(self.kept + self.summed + inner):
+        classes = () if self.class_axis is None else (self.class_axis,)
+        for axis in reversed(self.item_axes + classes):
             position, index[axis] = divmod(position, self.shape[axis])
         return tuple(index)
 
@@ -60,8 +70,7 @@ class Plan:
     """A group's value is scale * its summed losses / (divisor * its denominator).
 
     Derivatives are multiplied by grad_output * scale / (divisor * denominator). With a
-    `summed_grad`, the value is instead the plain sum of that gradient, and each item has a
-    grad_output and a denominator of its own.
+    `summed_grad`, the value is instead the plain sum of that gradient.
     """
 
     kernel: Kernel
@@ -77,11 +86,20 @@ class Plan:
 
     @property
     def groups(self) -> int:
-        return prod(self.space.shape[axis] for axis in self.space.kept)
+        return self.space.size_of(self.space.kept + self.space.inner)
 
     @property
     def group_size(self) -> int:
-        return prod(self.space.shape[axis] for axis in self.space.summed)
+        return self.space.size_of(self.space.summed)
+
+    @property
+    def columns(self) -> int:
+        return self.space.size_of(self.space.inner)
+
+    @property
+    def scales_each_item(self) -> bool:
+        """Whether grad_output and the denominator are read for each item, and not each group."""
+        return bool(self.summed_grad or self.space.inner)
 
     @property
     def classes(self) -> int:
@@ -109,8 +127,8 @@ class Plan:
 
     def _operand(self, role: str, view: View) -> Operand:
         space, strides = self.space, view.all_strides
-        per_group = ("value",) if self.summed_grad else ("value", "grad_output", "denominator")
-        axes = space.kept if role in per_group else space.kept + space.summed
+        per_group = ["value"] if self.scales_each_item else ["value", "grad_output", "denominator"]
+        axes = space.kept + space.inner if role in per_group else space.item_axes
         merged = _merge((space.shape[axis], strides[axis]) for axis in reversed(axes))
         if len(merged) > MAX_AXES:
             raise ValueError(

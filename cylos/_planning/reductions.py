@@ -188,7 +188,7 @@ def _denominator_stage(loss: Reduction, results: Results) -> Plan:
         summed=plan.space.summed if is_empty else tuple(varying),
         class_axis=plan.space.class_axis if has_ids else None,
     )
-    repeats = 0 if is_empty else loss.count / prod(space.shape[axis] for axis in space.summed)
+    repeats = 0 if is_empty else loss.count / space.size_of(space.summed)
     views = read | {"value": aligned.add_result(results, "denominator", FLOAT64, loss.kept)}
     kernel = LABEL_WEIGHTS if has_ids else one
     return replace(plan, kernel=kernel, space=space, views=views, scale=repeats)

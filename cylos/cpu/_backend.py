@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Hashable
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 
 import numpy as np
 
 from cylos._arrays.conversion import Array
+from cylos._declarations.formula import Formula
 from cylos._planning.plan import Launcher, Plan
 from cylos._threads import get_num_threads
 from cylos.cpu._compiled import runtime
@@ -29,6 +31,8 @@ SIMD_LEVELS = [level for level in runtime.simd_levels() if find_spec(f"cylos._ke
 SIMD_LEVEL = _choose_level(SIMD_LEVELS, os.environ.get("CYLOS_SIMD", ""))
 _kernels = import_module(f"cylos._kernels_{SIMD_LEVEL}")
 
+_LEAST_MATRIX = 1024  # elements. A smaller one does not repay a task of its own.
+
 empty = np.empty
 
 
@@ -41,6 +45,22 @@ def make_readable(arrays: dict[str, Array]) -> Hashable:
         if not (array.dtype.isnative and array.flags.aligned):
             arrays[name] = array.astype(array.dtype.newbyteorder("="))
     return make_readable(arrays)
+
+
+def rearranged(plan: Plan) -> Plan:
+    """Let a formula follow memory where that runs along kept axes, as in sums down columns."""
+    space = plan.space
+    if not isinstance(plan.kernel, Formula) or plan.group_size < 2 or not plan.groups:
+        return plan
+    strides = [abs(stride) for stride in next(iter(plan.views.values())).all_strides]
+    down = min(strides[axis] for axis in space.summed if space.shape[axis] > 1)
+    kept = len(space.kept)
+    while kept and (0 < strides[(axis := space.kept[kept - 1])] < down or space.shape[axis] == 1):
+        kept -= 1
+    columns = space.size_of(space.kept[kept:])
+    if columns == 1 or columns * plan.group_size < _LEAST_MATRIX:
+        return plan
+    return replace(plan, space=space._replace(kept=space.kept[:kept], inner=space.kept[kept:]))
 
 
 def launcher(plan: Plan) -> Launcher:

@@ -67,6 +67,9 @@ class Backend:
             )
         return array
 
+    def rearranged(self, plan: Plan) -> Plan:
+        return plan
+
     def launcher(self, plan: Plan) -> "_Launcher":
         return _Launcher(self, plan)
 

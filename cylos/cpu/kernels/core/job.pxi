@@ -41,6 +41,7 @@ ctypedef struct Job:
     bint has_results, has_derivatives
     Role summed  # into the value: VALUE for the losses, or else a gradient
     index groups, group_size, classes
+    index columns  # how many groups take turns, item by item
     index items_per_scale  # that have one grad_output and one denominator
     double scale, divisor, least_value
     bint has_ignored_label

@@ -11,12 +11,10 @@ ctypedef struct Scale:
     double rest  # nearly always 1
 
 
-cdef inline Scale grad_scale(const Job* job, index item) noexcept nogil:
-    cdef index group = quotient(item, job.items_per_scale)
-    cdef double denominator = denominator_of(job, group)
+cdef inline Scale scale_from(const Job* job, double grad_output, double denominator) noexcept nogil:
     if denominator == 0:
         return Scale(0, 1)
-    cdef double numerator = item_of(operand_in(job, GRAD_OUTPUT), group) * job.scale
+    cdef double numerator = grad_output * job.scale
     cdef double whole = numerator / denominator
     cdef double limit = 2.0**768 if job.is_double else 2.0**96  # which leaves room for a weight
     if 1 / limit <= fabs(whole) <= limit:
@@ -24,6 +22,11 @@ cdef inline Scale grad_scale(const Job* job, index item) noexcept nogil:
     cdef double first = limit if fabs(whole) > 1 else 1 / limit
     cdef double rest = numerator / (denominator * first)
     return Scale(first, rest) if rest != 0 and isfinite(rest) else Scale(whole, 1)
+
+
+cdef inline Scale grad_scale(const Job* job, index item) noexcept nogil:
+    cdef index group = quotient(item, job.items_per_scale)
+    return scale_from(job, item_of(operand_in(job, GRAD_OUTPUT), group), denominator_of(job, group))
 
 
 cdef inline index repeats_from(const Operand* operand, index position, index most) noexcept nogil:
@@ -46,6 +49,23 @@ cdef inline bint has_one_scale(const Job* job, index start, index count) noexcep
     return items_with_scale_of(job, start, count) == count
 
 
+cdef bint gather_distinct_scales(
+    const Job* job, index start, index count, real* firsts
+) noexcept nogil:
+    """As gather_grad_scales, for at most LANES items that each have a scale of their own."""
+    cdef double[LANES] grad_outputs, denominators
+    cdef bint is_split = False
+    cdef Scale scale
+    cdef index i
+    gather(operand_in(job, GRAD_OUTPUT), start, count, &grad_outputs[0])
+    gather(operand_in(job, DENOMINATOR), start, count, &denominators[0])
+    for i in range(count):
+        scale = scale_from(job, grad_outputs[i], job.divisor * denominators[i])
+        firsts[i] = <real>scale.first
+        is_split |= scale.rest != 1
+    return is_split
+
+
 cdef bint gather_grad_scales(const Job* job, index start, index count, real* firsts) noexcept nogil:
     """Store each item's first factor. Return whether apply_rests has anything to do."""
     cdef bint is_split = False
@@ -55,9 +75,14 @@ cdef bint gather_grad_scales(const Job* job, index start, index count, real* fir
         gather(operand_in(job, GRAD_OUTPUT), start, count, firsts)
         return False
     while count > 0:
-        scale, taken = grad_scale(job, start), items_with_scale_of(job, start, count)
-        fill(firsts, taken, <real>scale.first)
-        is_split |= scale.rest != 1
+        taken = items_with_scale_of(job, start, count)
+        if job.items_per_scale == 1 and taken < min(count, LANES):
+            taken = min(count, <index>LANES)
+            is_split |= gather_distinct_scales(job, start, taken, firsts)
+        else:
+            scale = grad_scale(job, start)
+            fill(firsts, taken, <real>scale.first)
+            is_split |= scale.rest != 1
         start, count, firsts = start + taken, count - taken, firsts + taken
     return is_split
 

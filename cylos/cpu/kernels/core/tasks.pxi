@@ -39,13 +39,29 @@ cdef inline double denominator_of(const Job* job, index group) noexcept nogil:
     return job.divisor * item_of(operand_in(job, DENOMINATOR), group)
 
 
-cdef void write_value(const Job* job, index group, double total) noexcept nogil:
-    cdef double denominator, value = total
+cdef inline double value_of(const Job* job, double total, double denominator) noexcept nogil:
     if job.summed == VALUE:  # a gradient's terms have been scaled one by one
-        denominator = denominator_of(job, group)
-        value = total * job.scale / denominator if denominator != 0 else NAN
-    value = at_least(value, job.least_value)
-    scatter(operand_in(job, VALUE), group, 1, &value)
+        total = total * job.scale / denominator if denominator != 0 else NAN
+    return at_least(total, job.least_value)
+
+
+cdef void write_values(const Job* job, index group, index count, double* totals) noexcept nogil:
+    """Turn consecutive groups' totals into their values, and store those."""
+    cdef index position = group, i
+    if job.columns > 1:  # each item has a denominator
+        position += group // job.columns * job.columns * (job.group_size - 1)
+    cdef double denominator = denominator_of(job, position)
+    if is_uniform(operand_in(job, DENOMINATOR)):
+        for i in range(count):
+            totals[i] = value_of(job, totals[i], denominator)
+    else:
+        for i in range(count):
+            totals[i] = value_of(job, totals[i], denominator_of(job, position + i))
+    scatter(operand_in(job, VALUE), group, count, totals)
+
+
+cdef inline void write_value(const Job* job, index group, double total) noexcept nogil:
+    write_values(job, group, 1, &total)
 
 
 cdef inline bint is_unscaled(const Job* job) noexcept nogil:
@@ -57,34 +73,41 @@ cdef inline bint is_unreduced(const Job* job) noexcept nogil:
     return job.group_size == 1 and is_unscaled(job) and job.least_value == -INFINITY
 
 
-cdef inline void move_on(const Job* job, Task* task, index count) noexcept nogil:
-    task.left -= count
-    if task.left == 0:
-        write_value(job, task.group, total_of(&task.running))
-        task.group, task.left, task.running = task.group + 1, job.group_size, Sum(0, 0)
+cdef inline double finish_group(const Job* job, Task* task) noexcept nogil:
+    cdef double total = total_of(&task.running)
+    task.group, task.left, task.running = task.group + 1, job.group_size, Sum(0, 0)
+    return total
 
 
 cdef void deliver(
     const Job* job, Task* task, index start, index count, const real* losses
 ) noexcept nogil:
     """Take the losses of a task's next items, at most LONG_BLOCK of them."""
-    cdef index taken
+    cdef double[LANES] totals  # short groups are cheaper to write together
+    cdef index taken, ended = 0
     if is_unreduced(job):
         scatter(operand_in(job, VALUE), start, count, losses)
         return
     while count > 0:
         taken = min(count, task.left)
         add_all(&task.running, losses, taken)
-        move_on(job, task, taken)
-        losses, count = losses + taken, count - taken
+        losses, count, task.left = losses + taken, count - taken, task.left - taken
+        if task.left == 0:
+            totals[ended], ended = finish_group(job, task), ended + 1
+        if ended == LANES or (ended > 0 and count == 0):
+            write_values(job, task.group - ended, ended, &totals[0])
+            ended = 0
 
 
 cdef inline void deliver_total(
     const Job* job, Task* task, index count, double total
 ) noexcept nogil:
     """Take the summed losses of a task's next items, which are all of one group."""
+    cdef index group = task.group
     add(&task.running, total)
-    move_on(job, task, count)
+    task.left -= count
+    if task.left == 0:
+        write_value(job, group, finish_group(job, task))
 
 
 cdef Schedule schedule_items(const Job* job, Work work, index grain) noexcept nogil:

@@ -75,3 +75,11 @@ cdef void run_block(
     for i in range(GRAD_TERMS if weighted else TERMS):
         if block.results[i] == buffer_at(buffers, i):
             write_term(job, task, i, start, count, buffer_at(buffers, i))
+
+
+cdef void run_blocks(const Job* job, Task* task, real* scratch) noexcept nogil:
+    cdef index start = task.start, count
+    while start < task.stop:
+        count = next_block_size(job, ARGUMENT_0, start, task.stop)
+        run_block(job, task, start, count, scratch, False)
+        start += count

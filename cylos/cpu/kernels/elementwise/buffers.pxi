@@ -46,10 +46,26 @@ cdef inline bint wants_term(const Job* job, int term) noexcept nogil:
     return term != LOSS_TERM and has(job, role_of_term(term))
 
 
+cdef inline double* column_totals(real* scratch) noexcept nogil:
+    """LONG_BLOCK of them, and then their carries, where the job has columns."""
+    return <double*>buffer_at(scratch, BUFFERS)
+
+
+cdef void add_to_columns(double* totals, const real* values, index count) noexcept nogil:
+    cdef index i
+    for i in range(count):
+        if real is float:
+            totals[i] += values[i]
+        else:
+            add_compensated(&totals[i], &totals[LONG_BLOCK + i], values[i])
+
+
 cdef inline void write_term(
     const Job* job, Task* task, int term, index start, index count, const real* values
 ) noexcept nogil:
-    if role_of_term(term) == job.summed:
-        deliver(job, task, start, count, values)
-    else:
+    if role_of_term(term) != job.summed:
         scatter(operand_in(job, role_of_term(term)), start, count, values)
+    elif job.columns > 1:
+        add_to_columns(column_totals(<real*>task.scratch) + (start - task.start), values, count)
+    else:
+        deliver(job, task, start, count, values)

@@ -1,12 +1,4 @@
-# The driver of the elementwise losses, which cuts a task into blocks.
-
-
-cdef void run_blocks(const Job* job, Task* task, real* scratch) noexcept nogil:
-    cdef index start = task.start, count
-    while start < task.stop:
-        count = next_block_size(job, ARGUMENT_0, start, task.stop)
-        run_block(job, task, start, count, scratch, False)
-        start += count
+# The driver of the elementwise losses, which chooses how a job is cut into tasks.
 
 
 cdef void elementwise_task(const Job* job, Task* task) noexcept nogil:
@@ -18,6 +10,8 @@ cdef void elementwise_task(const Job* job, Task* task) noexcept nogil:
 
 cdef int run_elementwise(Job* job) except -1 nogil:
     cdef Schedule schedule = schedule_items(job, elementwise_task, TASK_ELEMENTS)
+    if job.columns > 1:
+        return run_columns(job)
     if has_transposed_second(job):
         return run_transposed(job)
     return run_schedule(job, schedule, BUFFERS * BUFFER * real_size(job))
