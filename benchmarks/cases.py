@@ -8,7 +8,7 @@ import numpy as np
 
 import cylos
 
-from .catalogue import LOSSES
+from .catalogue import LOSSES, of_elements
 from .catalogue.samplers import Shape, label_lists, scores, weights
 
 DTYPES = {
@@ -64,7 +64,7 @@ class Case(NamedTuple):
         return lambda: function(*arguments, **options)
 
 
-ELEMENTWISE = [name for name, entry in LOSSES.items() if entry.is_elementwise]
+ELEMENTWISE = [name for name in LOSSES if hasattr(of_elements, name)]
 LOGITS = "binary_cross_entropy_with_logits"
 ADJUSTMENTS = [{"z_loss": 1e-4}, {"softcap": 30.0}]
 

@@ -26,7 +26,7 @@ def test_the_table_lists_every_loss():
 
 def test_signatures_and_help_show_each_losss_own_options(entry):
     own = {*entry.options, *entry.arrays, *(["axis"] if entry.has_axis else [])}
-    shared = {"input", "target", "reduction", "reduce_axes", "sample_weight", "check"}
+    shared = {*entry.positional, "reduction", "reduce_axes", "sample_weight", "check"}
     for method, more in [
         (entry.loss, {"denominator", "out"}),
         (entry.loss.grad, {"denominator", "out", "grad_output", "wrt"}),

@@ -8,7 +8,7 @@ import numpy as np
 
 import cylos
 
-from .samplers import Sampler, Shape, label_lists
+from .samplers import Sampler, Shape, class_ids
 from .terms import Terms
 
 Formula = Callable[..., Terms]
@@ -24,17 +24,13 @@ class Kink(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
+    """The fields are a test's own. The loss's structure follows from its declaration."""
+
     reference: Formula  # takes the positional arrays in extended precision, and the options
-    samplers: Mapping[str, Sequence[Sampler]]  # each positional array's kinds, the typical first
+    kinds: Mapping[str, Sequence[Sampler]]  # of each positional array, the typical first
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # values worth trying
+    unrounded: Sequence[str] = ()  # options that are not first rounded to the computing type
     kinks: Sequence[Kink] = ()
-    arrays: Sequence[str] = ()  # its own array options
-    broadcasts: Sequence[str] = ()  # positional arrays that broadcast to the first
-    by_row: Sequence[str] = ()  # and those that may lack its last axis
-    over_classes: bool = False  # it takes class ids, and one weight for each class
-    has_axis: bool = False
-    over_rows: bool = False  # a sample is a row, and the last axis is not empty
-    max_ndim: int = 4
 
     @property
     def name(self) -> str:
@@ -45,36 +41,82 @@ class Entry:
         return getattr(cylos, self.name)
 
     @property
-    def has_hessian(self) -> bool:
-        return hasattr(self.loss, "grad_and_hessian_diag")
-
-    @property
-    def is_elementwise(self) -> bool:
-        return not (self.over_classes or self.over_rows)
-
-    @property
     def positional(self) -> tuple[str, ...]:
-        return tuple(self.samplers)
+        return tuple(self.kinds)
 
     @property
     def first(self) -> str:
         return self.positional[0]
 
     @property
+    def samplers(self) -> Mapping[str, Sequence[Sampler]]:
+        """The kinds that have the first array's shape."""
+        return {n: [k for k in kinds if k is not class_ids] for n, kinds in self.kinds.items()}
+
+    @property
     def targets(self) -> Sequence[Sampler]:
-        """The kinds of target that have the first array's shape."""
         return self.samplers["target"]
+
+    @property
+    def has_hessian(self) -> bool:
+        return hasattr(self.loss, "grad_and_hessian_diag")
+
+    @property
+    def declaration(self) -> Any:
+        """asv must do without this, since it also times releases that have none."""
+        return self.loss._declaration
+
+    @property
+    def arrays(self) -> tuple[str, ...]:
+        """Its own array options."""
+        return tuple(name for name in self.declaration.arrays if name not in self.positional)
+
+    @property
+    def broadcasts(self) -> tuple[str, ...]:
+        """The positional arrays that broadcast to the first."""
+        return self._with_extent("BROADCAST", "PER_ROW_OR_BROADCAST")
+
+    @property
+    def by_row(self) -> tuple[str, ...]:
+        """Those of them that may lack its last axis."""
+        return self._with_extent("PER_ROW_OR_BROADCAST")
+
+    @property
+    def over_classes(self) -> bool:
+        """It takes class ids, and one weight for each class."""
+        return bool(self._with_extent("IDS", "IDS_OR_PROBABILITIES"))
+
+    @property
+    def over_rows(self) -> bool:
+        """It takes no class ids, but a sample is a row, and the last axis is not empty."""
+        return not (self.is_elementwise or self.over_classes)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.declaration.core_axis.name == "NONE"
+
+    @property
+    def has_axis(self) -> bool:
+        return self.declaration.core_axis.name == "CHOSEN"
+
+    @property
+    def max_ndim(self) -> int:
+        return 2 if self.declaration.is_at_most_2d else 4
 
     @property
     def predictions(self) -> tuple[str, ...]:
         """The arrays whose gradients are returned by default."""
-        return tuple(name for name in self.positional if name != "target")
+        wrt = self.declaration.wrt
+        return (wrt,) if isinstance(wrt, str) else wrt
 
     @property
     def differentiable(self) -> tuple[str, ...]:
         """What `wrt` may name, unless the target that is passed holds class ids."""
-        has_real_targets = self.targets and label_lists not in self.targets
-        return self.positional if has_real_targets else self.predictions
+        return self.declaration.differentiable
+
+    def _with_extent(self, *extents: str) -> tuple[str, ...]:
+        arrays = self.declaration.arrays
+        return tuple(name for name in self.positional if arrays[name].extent.name in extents)
 
     def like_grad(self, first: Any, other: Any = None) -> Any:
         """Return `first` in the structure of the default gradient, and so of `out`."""
@@ -88,13 +130,10 @@ class Entry:
         self, rng: np.random.Generator, shape: Shape, axis: int = -1
     ) -> tuple[np.ndarray, ...]:
         """Return typical positional arrays."""
-
-        def one(name: str) -> np.ndarray:
-            if name == "target" and self.over_classes:
-                return rng.integers(0, shape[axis], np.delete(shape, axis))
-            return self.samplers[name][0](rng, shape)
-
-        return tuple(np.asarray(one(name)) for name in self.positional)
+        return tuple(
+            np.asarray(class_ids(rng, shape, axis) if kind is class_ids else kind(rng, shape))
+            for kind, *_ in self.kinds.values()
+        )
 
 
 ENTRIES: dict[str, Entry] = {}
@@ -107,10 +146,10 @@ def case(**keywords: Any) -> Callable[[Formula], Formula]:
     list of them.
     """
     given = {f.name: keywords.pop(f.name) for f in fields(Entry) if f.name in keywords}
-    samplers = {name: [kinds] if callable(kinds) else kinds for name, kinds in keywords.items()}
+    kinds = {name: [kind] if callable(kind) else kind for name, kind in keywords.items()}
 
     def enter(reference: Formula) -> Formula:
-        ENTRIES[reference.__name__] = Entry(reference, samplers, **given)
+        ENTRIES[reference.__name__] = Entry(reference, kinds, **given)
         return reference
 
     return enter

@@ -20,13 +20,13 @@ def of_difference(loss: Array, slope: Array, bend: Real, weight: Array | None = 
     return elementwise([loss], [slope], [bend], weight, target=[-slope])
 
 
-@case(input=scores, target=scores, arrays=["weight"])
+@case(input=scores, target=scores)
 def mse_loss(x: Array, t: Array, weight: Array | None = None) -> Terms:
     terms = of_difference((x - t) ** 2, 2 * (x - t), 2, weight)
     return terms if weight is None else terms._replace(share=weight)
 
 
-@case(input=scores, target=scores, arrays=["weight"], kinks=[Kink([[2], [2]], [0])])
+@case(input=scores, target=scores, kinks=[Kink([[2], [2]], [0])])
 def l1_loss(x: Array, t: Array, weight: Array | None = None) -> Terms:
     terms = of_difference(abs(x - t), np.sign(x - t), 0, weight)
     return terms if weight is None else terms._replace(share=weight)
@@ -36,7 +36,6 @@ def l1_loss(x: Array, t: Array, weight: Array | None = None) -> Terms:
     input=scores,
     target=scores,
     options={"delta": [0.25, 3.0]},
-    arrays=["weight"],
     kinks=[Kink([[4, 0], [2, 2]], [2, -2], {"delta": 2.0})],
 )
 def huber_loss(x: Array, t: Array, delta: float = 1.0, weight: Array | None = None) -> Terms:
@@ -58,7 +57,7 @@ def smooth_l1_loss(x: Array, t: Array, beta: float = 1.0) -> Terms:
     return of_difference(loss, grad, times(abs(d) < beta, 1 / x.dtype.type(beta)))
 
 
-@case(input=scores, target=scores)
+@case(input=scores, target=scores, kinks=[Kink([[2], [2]], [0])])
 def log_cosh_loss(x: Array, t: Array) -> Terms:
     d = x - t
     loss = np.where(abs(d) < 99, np.log1p(2 * np.sinh(d / 2) ** 2), abs(d) - np.log(2 + 0 * t))
@@ -70,6 +69,7 @@ def log_cosh_loss(x: Array, t: Array) -> Terms:
     input=scores,
     target=scores,
     options={"quantile": [0.0, 0.9]},
+    unrounded=["quantile"],
     kinks=[Kink([[2], [2]], [0], {"quantile": 0.9})],
 )
 def pinball_loss(x: Array, t: Array, quantile: float = 0.5) -> Terms:
@@ -77,7 +77,11 @@ def pinball_loss(x: Array, t: Array, quantile: float = 0.5) -> Terms:
     return of_difference(times(slope, x - t), slope, 0)
 
 
-@case(input=probabilities, target=[coin_flips, probabilities], arrays=["weight"])
+@case(
+    input=probabilities,
+    target=[coin_flips, probabilities],
+    kinks=[Kink([[0, 1, 0, 1], [0, 1, 1, 0]], [0, 0, -1e12, 1e12])],  # both clamps
+)
 def binary_cross_entropy(p: Array, t: Array, weight: Array | None = None) -> Terms:
     log_p, log_q = np.maximum(np.log(p), -100), np.maximum(np.log1p(-p), -100)
     grad = (p - t) / np.maximum(p * (1 - p), 1e-12)
@@ -110,7 +114,8 @@ def binary_softplus(
     input=scores,
     target=[coin_flips, probabilities],
     options={"label_smoothing": [0.1, 1.0]},
-    arrays=["weight", "pos_weight"],
+    unrounded=["label_smoothing"],
+    kinks=[Kink([[0, -0.0, 0], [0, 1, 0.5]], [0.5, -0.5, 0])],  # where softplus changes sides
 )
 def binary_cross_entropy_with_logits(
     x: Array,
@@ -130,6 +135,10 @@ def binary_cross_entropy_with_logits(
     input=scores,
     target=[coin_flips, probabilities],
     options={"alpha": [None, 0.9], "gamma": [0.0, 0.5, 3.0]},
+    unrounded=["alpha", "gamma"],
+    kinks=[  # where the focus is a power of 0
+        Kink([[np.inf, -np.inf], [1, 0]], [0, 0], {"gamma": gamma}) for gamma in (0.0, 0.5, 2.0)
+    ],
 )
 def sigmoid_focal_loss(x: Array, t: Array, alpha: float | None = 0.25, gamma: float = 2.0) -> Terms:
     p, q = sigmoid(x), sigmoid(-x)
@@ -162,7 +171,7 @@ def sigmoid_focal_loss(x: Array, t: Array, alpha: float | None = 0.25, gamma: fl
     return terms._replace(hessian_gain=gain).with_other("target", gain=gain)
 
 
-@case(input=scores, target=[signs, probabilities])
+@case(input=scores, target=[signs, probabilities], kinks=[Kink([[0, 0], [1, -1]], [-0.5, 0.5])])
 def soft_margin_loss(x: Array, t: Array) -> Terms:
     margin = times(t, x) + nan_if_nan(x)
     return elementwise(
@@ -178,7 +187,10 @@ def soft_margin_loss(x: Array, t: Array) -> Terms:
     input=scores,
     target=[signs, coin_flips],
     options={"margin": [-0.5, 2.0]},
-    kinks=[Kink([[1, 1, 1], [-1, 1, 0]], [-1, 1, 0])],
+    kinks=[
+        Kink([[1, 1, 1], [-1, 1, 0]], [-1, 1, 0]),
+        Kink([[0, -0.0], [-1, -1]], [-1, -1], {"margin": 0.0}),
+    ],
 )
 def hinge_embedding_loss(x: Array, t: Array, margin: float = 1.0) -> Terms:
     push = np.where(x <= margin, -1, nan_if_nan(x))
@@ -190,7 +202,12 @@ def hinge_embedding_loss(x: Array, t: Array, margin: float = 1.0) -> Terms:
     )
 
 
-@case(input=scores, target=[probabilities, coin_flips], options={"log_target": [True]})
+@case(
+    input=scores,
+    target=[probabilities, coin_flips],
+    options={"log_target": [True]},
+    kinks=[Kink([[-2, -np.inf], [0, 0]], [0, 0])],
+)
 def kl_div(x: Array, t: Array, log_target: bool = False) -> Terms:
     probability, log = (np.exp(t), t) if log_target else (t, np.log(t))
     loss = [times(probability, log), times(probability, -x), nan_if_nan(x)]
@@ -202,6 +219,10 @@ def kl_div(x: Array, t: Array, log_target: bool = False) -> Terms:
     input=amounts,
     target=[counts, amounts],
     options={"log_input": [False], "full": [True], "eps": [0.01]},
+    kinks=[
+        Kink([[0, 0], [1, 0]], [0, 1], {"full": True}),  # Stirling's term starts above 1
+        Kink([[0], [0]], [1], {"log_input": False, "eps": 0.0}),
+    ],
 )
 def poisson_nll_loss(
     x: Array, t: Array, log_input: bool = True, full: bool = False, eps: float = 1e-8
@@ -218,7 +239,13 @@ def poisson_nll_loss(
     return elementwise(loss + stirling, grad, [times(t, rate**-2)], target=of_target)
 
 
-@case(input=log_amounts, target=amounts, options={"power": [-1.0, 0.0, 1.0, 1.1, 2.0, 3.0]})
+@case(
+    input=log_amounts,
+    target=amounts,
+    options={"power": [-1.0, 0.0, 1.0, 1.1, 2.0, 3.0]},
+    unrounded=["power"],
+    kinks=[Kink([[0, 0], [0, 1]], [1, 0], {"power": p}) for p in (-1.0, 0.0, 1.0, 1.1, 1.5)],
+)
 def tweedie_loss(x: Array, t: Array, power: float = 1.5) -> Terms:
     a, b = 2 - x.dtype.type(power), 1 - x.dtype.type(power)
     upper, lower = np.exp(times(a, x)), times(t, np.exp(times(b, x)))
@@ -248,8 +275,6 @@ def tweedie_loss(x: Array, t: Array, power: float = 1.5) -> Terms:
     target=scores,
     var=[amounts, coin_flips],  # a variance of 0 is clamped
     options={"full": [True], "eps": [0.05]},
-    broadcasts=["var"],
-    by_row=["var"],
     kinks=[Kink([[3, 3, 3], [1, 1, 1], [0, 0.25, 0.5]], [4, 4, 4], {"eps": 0.5})],
 )
 def gaussian_nll_loss(

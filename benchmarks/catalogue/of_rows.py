@@ -4,7 +4,7 @@ import numpy as np
 
 from .entry import Kink, case
 from .of_elements import binary_softplus
-from .samplers import coin_flips, label_lists, probabilities, scores
+from .samplers import class_ids, coin_flips, label_lists, probabilities, scores
 from .terms import Array, Gradient, Terms, times
 
 
@@ -21,16 +21,19 @@ def softmax_parts(x: Array) -> tuple[Array, Array, Array]:
 
 @case(
     input=scores,
-    target=[probabilities, coin_flips],
+    target=[class_ids, probabilities, coin_flips],
     options={
         "label_smoothing": [0.1, 1.0],
         "ignore_index": [0, 1, None],
         "z_loss": [1e-4, 0.5],
         "softcap": [1.5, 30.0],
     },
-    arrays=["weight"],
-    over_classes=True,
-    has_axis=True,
+    unrounded=["label_smoothing", "z_loss", "softcap"],
+    kinks=[  # ties for the peak
+        Kink([[3, 3], 0], [-0.5, 0.5]),
+        Kink([[3] * 128, 127], [1 / 128] * 127 + [-127 / 128]),
+        Kink([[3, 3], [0.25, 0.75]], [0.25, -0.25]),
+    ],
 )
 def cross_entropy(
     x: Array,
@@ -115,11 +118,8 @@ def sum_of_others(x: Array) -> Array:
 
 @case(
     input=scores,
-    target=[],
+    target=class_ids,
     options={"ignore_index": [0, 1, None]},
-    arrays=["weight"],
-    over_classes=True,
-    has_axis=True,
 )
 def nll_loss(
     x: Array,
@@ -137,12 +137,14 @@ def nll_loss(
 
 @case(
     input=scores,
-    target=[],
+    target=class_ids,
     options={"p": [2], "margin": [0.25, 3.0]},
-    kinks=[Kink([[2, 1], 0], [0, 0]), Kink([[2, 1], 0], [0, 0], {"p": 2})],
-    arrays=["weight"],
-    over_classes=True,
-    max_ndim=2,
+    kinks=[
+        Kink([[2, 1], 0], [0, 0]),
+        Kink([[2, 1], 0], [0, 0], {"p": 2}),
+        Kink([[1] * 127 + [4], 127], [0] * 128, {"margin": 3.0}),
+        Kink([[2, 2, 3, 1], 0], [-0.25, 0, 0.25, 0], {"margin": 0.0}),
+    ],
 )
 def multi_margin_loss(
     x: Array, target: Array, p: int = 1, margin: float = 1.0, weight: Array | None = None
@@ -165,7 +167,9 @@ def multi_margin_loss(
     return Terms(parts[0][..., 0], parts[1][..., 0], *parts[2:], axis=x.ndim - 1)
 
 
-@case(input=scores, target=[coin_flips, probabilities], arrays=["weight"], over_rows=True)
+@case(
+    input=scores, target=[coin_flips, probabilities], kinks=[Kink([[0, 0], [0, 1]], [0.25, -0.25])]
+)
 def multilabel_soft_margin_loss(x: Array, t: Array, weight: Array | None = None) -> Terms:
     return sigmoid_cross_entropy_with_logits(x, t, weight=weight)
 
@@ -173,9 +177,11 @@ def multilabel_soft_margin_loss(x: Array, t: Array, weight: Array | None = None)
 @case(
     input=scores,
     target=label_lists,
-    kinks=[Kink([[2, 1], [0, -1]], [0, 0]), Kink([[2] * 99 + [1], [*range(99), -1]], [0] * 100)],
-    over_rows=True,
-    max_ndim=2,
+    kinks=[
+        Kink([[2, 1], [0, -1]], [0, 0]),
+        Kink([[2, 1, 2, 2], [0, 3, -1, 0]], [-0.25, 0, 0.5, -0.25]),
+        Kink([[2] * 99 + [1], [*range(99), -1]], [0] * 100),  # a list long enough to be sorted
+    ],
 )
 def multilabel_margin_loss(x: Array, target: Array) -> Terms:
     rows, lists = np.atleast_2d(x), np.atleast_2d(target).astype(int)
@@ -209,8 +215,11 @@ def multilabel_margin_loss(x: Array, target: Array) -> Terms:
     input=scores,
     target=[coin_flips, probabilities, scores],
     options={"log_D_trick": [True], "unjoined_lr_loss": [True]},
-    arrays=["weight"],
-    over_rows=True,
+    kinks=[
+        Kink([[0, 0], [0, 1]], [0.25, -0.25]),
+        Kink([[0, 0], [0, 1]], [0.25, -0.25], {"log_D_trick": True}),
+        Kink([[0, 0], [0, 1]], [0.25, -0.5], {"unjoined_lr_loss": True}),
+    ],
 )
 def sigmoid_cross_entropy_with_logits(
     x: Array,

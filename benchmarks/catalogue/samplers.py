@@ -40,6 +40,11 @@ def weights(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return rng.uniform(0.25, 2, shape)
 
 
+def class_ids(rng: np.random.Generator, shape: Shape, axis: int = -1) -> np.ndarray:
+    """One for each row of scores of this shape."""
+    return rng.integers(0, shape[axis], np.delete(shape, axis))
+
+
 def label_lists(rng: np.random.Generator, shape: Shape, labels: int | None = None) -> np.ndarray:
     """Rows of class ids, ended by -1: any ids and number of them, or `labels` distinct ones."""
     classes = shape[-1] if shape else 1

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
+from benchmarks.catalogue import LOSSES
 from benchmarks.catalogue.samplers import label_lists
 from tests.support.operators import flat
-from tests.support.reference import check_all_methods, each
+from tests.support.reference import check_all_methods, each, nameable
 from tests.support.special_values import every_kink, special_values
 
 INF, NAN = np.inf, np.nan
@@ -136,5 +137,11 @@ def test_integer_one_hot_targets_are_probabilities(backend):
 def test_the_gradient_exactly_at_a_kink(backend, dtype, name, kink):
     loss, (input, *rest) = getattr(backend, name), map(np.array, kink.arguments)
     keywords = {"reduction": "sum", **kink.options}
-    assert_array_equal(each(loss.grad(input.astype(dtype), *rest, **keywords))[0], kink.grad)
-    check_all_methods(loss, input.astype(dtype), *rest, **keywords)
+    alone = input.astype(dtype), *rest
+    stacked = [np.stack([array] * 70) for array in alone]  # which reaches the vector loops
+    for positional in alone, stacked, list(map(np.asfortranarray, stacked)):
+        grad = each(loss.grad(*positional, **keywords))[0]
+        # The two sides of a kink differ by far more, and a zero must be exact.
+        assert_allclose(grad, np.broadcast_to(kink.grad, grad.shape), 4 * np.finfo(dtype).eps)
+        check_all_methods(loss, *positional, **keywords)
+        check_all_methods(loss, *positional, wrt=nameable(LOSSES[name], positional), **keywords)

@@ -11,8 +11,6 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from benchmarks.catalogue.entry import ENTRIES
 from benchmarks.catalogue.terms import times
 
-ROUNDED_OPTIONS = ("weight", "pos_weight", "delta", "beta", "eps", "margin")
-
 
 def float_dtype(input):
     dtype = np.asarray(input).dtype
@@ -83,8 +81,10 @@ def at(grads, index):
     return tuple(grad[index] for grad in grads) if type(grads) is tuple else grads[index]
 
 
-def default_wrt(entry):
-    return entry.predictions if entry.predictions[1:] else entry.first
+def nameable(entry, positional):
+    """Return all that `wrt` may name in this call, which leaves out class ids."""
+    has_ids = entry.over_classes and np.ndim(positional[1]) < np.ndim(positional[0])
+    return entry.predictions if has_ids else entry.differentiable
 
 
 @np.errstate(all="ignore")
@@ -107,7 +107,9 @@ def expected(
     def rounded(array):
         return np.asarray(array).astype(computing).astype(np.longdouble)
 
-    options = {k: rounded(v) if k in ROUNDED_OPTIONS else v for k, v in options.items()}
+    for key, option in options.items():
+        if key in entry.arrays or (isinstance(option, float) and key not in entry.unrounded):
+            options[key] = rounded(option)
     terms = entry.reference(*map(rounded, given.values()), **options)
     shape = np.shape(terms.loss)
 
@@ -178,7 +180,7 @@ def expected(
             tolerance = tolerance + abs(exact) * single.eps / 2 + single.tiny * (tolerance != 0)
         return Bounded(*(np.reshape(part, own) for part in (exact, tolerance, may_be_nan)))
 
-    wrt = default_wrt(entry) if wrt is None else wrt
+    wrt = entry.declaration.wrt if wrt is None else wrt
     grad = Several(map(grad_of, wrt)) if type(wrt) is tuple else grad_of(wrt)
     return Expected(value, grad, total_share, hessian, first_grad)
 

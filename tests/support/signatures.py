@@ -3,24 +3,42 @@
 import inspect
 from pathlib import Path
 
+from benchmarks.catalogue import LOSSES
+
 DATA = Path(__file__).parents[1] / "data"
 
 
 def check_snapshot(config, file, *modules):
-    text = "".join(f"{line}\n" for module in modules for line in _lines_of(module))
+    """A new loss in the table may be missing, since its case checks its signature."""
+    lines = {
+        (module.__name__, name): list(_lines_of(module, name))
+        for module in modules
+        for name in sorted(module.__all__)
+    }
     if config.getoption("rewrite_snapshots"):
-        (DATA / file).write_text(text)
+        (DATA / file).write_text("".join(f"{line}\n" for own in lines.values() for line in own))
+    snapshot = (DATA / file).read_text()
+    found = [
+        line
+        for (module, name), own in lines.items()
+        if f"{module}.{name}(" in snapshot or _plain(name) not in map(_plain, LOSSES)
+        for line in own
+    ]
     advice = "if released calls still work, run pytest with --rewrite-snapshots"
-    assert text.splitlines() == (DATA / file).read_text().splitlines(), advice
+    assert found == snapshot.splitlines(), advice
 
 
-def _lines_of(module):
-    for name in sorted(module.__all__):
-        thing, path = getattr(module, name), f"{module.__name__}.{name}"
-        yield path + _signature(thing)
-        for member in _own_members(thing):
-            found = getattr(thing, member)
-            yield f"{path}.{member}{_signature(found) if callable(found) else ''}"
+def _plain(name):
+    """The same for a loss and for its PyTorch module."""
+    return name.replace("_", "").lower()
+
+
+def _lines_of(module, name):
+    thing, path = getattr(module, name), f"{module.__name__}.{name}"
+    yield path + _signature(thing)
+    for member in _own_members(thing):
+        found = getattr(thing, member)
+        yield f"{path}.{member}{_signature(found) if callable(found) else ''}"
 
 
 def _own_members(thing):
