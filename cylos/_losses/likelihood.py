@@ -43,7 +43,8 @@ def _unless_infinite(dominant: Traced, target: Traced, loss: Real) -> Traced:
 def kl_divergence(input: Traced, target: Traced) -> Terms:
     log_ratio = log(target) - input
     loss = nan_if_nan(input, times(target, log_ratio))
-    return Terms(loss, {"input": 0 - target, "target": log_ratio + 1})
+    by_target = nan_if_nan(input, where(target == 0, -math.inf, log_ratio + 1))
+    return Terms(loss, {"input": 0 - target, "target": by_target})
 
 
 @Formula
