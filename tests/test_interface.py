@@ -39,6 +39,15 @@ def test_signatures_and_help_show_each_losss_own_options(entry):
     assert entry.loss.__doc__.splitlines()[0] in page
 
 
+def test_the_arrays_with_gradients_are_those_that_the_reference_differentiates(entry, rng):
+    given = entry.named(entry.sample(rng, (3, 4)))
+    if entry.targets:
+        given["target"] = entry.targets[0](rng, (3, 4))
+    with np.errstate(all="ignore"):
+        others = entry.reference(*given.values()).others
+    assert set(entry.differentiable) == {entry.first, *others}
+
+
 def test_the_source_of_a_loss_is_its_definition(entry):
     assert f"def {entry.name}(" in inspect.getsource(entry.loss)
     assert inspect.getsource(cylos.vmap(entry.loss)) == inspect.getsource(entry.loss)

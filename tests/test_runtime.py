@@ -15,6 +15,7 @@ from cylos.cpu import _backend as cpu
 from tests.support import arrays
 from tests.support.operators import flat
 from tests.support.processes import python
+from tests.support.reference import nameable
 
 needs_openmp = pytest.mark.skipif(_runtime.openmp() is None, reason="a serial build")
 
@@ -30,6 +31,23 @@ def test_same_bits_at_any_thread_count(entry, rng, set_threads, shape, layout, d
         set_threads(threads)
         pair = entry.loss.value_and_grad(input, *rest, sample_weight=weights, reduction="mean")
         results.append(arrays.bits(*flat(pair)))
+    assert all(result == results[0] for result in results)
+
+
+@pytest.mark.parametrize("shape", [(30011, 7), (3, 40009), (30, 70, 50)], ids=str)
+@pytest.mark.parametrize("axis", [0, -1])
+def test_partial_sums_have_the_same_bits_at_any_thread_count(entry, rng, set_threads, shape, axis):
+    given = entry.named(entry.sample(rng, shape[: entry.max_ndim]))
+    if entry.over_classes and entry.targets:
+        given["target"] = entry.targets[0](rng, shape)
+    given |= {name: given[name].take([0], axis) for name in entry.broadcasts}
+    keywords = {"wrt": nameable(entry, list(given.values())), "reduce_axes": axis}
+    keywords |= {"sample_weight": rng.random(shape[0]), "reduction": "mean"}
+    keywords |= {"axis": -1} if entry.has_axis else {}
+    results = []
+    for threads in 1, 2, 3:
+        set_threads(threads)
+        results.append(arrays.bits(*flat(entry.loss.value_and_grad(**given, **keywords))))
     assert all(result == results[0] for result in results)
 
 

@@ -6,7 +6,7 @@ import pytest
 import cylos
 from cylos._losses import chunked_logits
 from tests.support import arrays
-from tests.support.reference import expected
+from tests.support.reference import each, expected
 
 CLASSES, FEATURES = 11, 6
 OPTIONS = {
@@ -21,6 +21,10 @@ OPTIONS = {
     },
     "sum": lambda rng, samples: {"reduction": "sum", "grad_output": 3.0, "check": False},
     "given denominator": lambda rng, samples: {"denominator": 5},
+    "some axes": lambda rng, samples: {
+        "reduce_axes": tuple(range(len(samples)))[-1:],
+        "grad_output": np.asarray(rng.random(samples[:-1])),
+    },
     "none": lambda rng, samples: {"reduction": "none", "grad_output": rng.random(samples[-1:])},
 }
 
@@ -158,3 +162,16 @@ def test_every_product_gets_a_weight_that_blas_takes_as_it_lies(rng, monkeypatch
     assert operands
     assert all(a.flags.aligned and a.dtype.isnative and min(a.strides) == 8 for a in operands)
     np.testing.assert_allclose(grads[1], unchunked(input, weight, 0 * bias, np.arange(9))[1][1])
+
+
+@pytest.mark.parametrize("wrt", ["input", "linear_weight", ("linear_bias", "input")], ids=str)
+def test_wrt_chooses_among_the_layers_gradients(backend, rng, wrt):
+    input, weight, bias = layer(rng, (9,))
+    wanted = unchunked(input, weight, bias, np.arange(9))[1]
+    wanted = dict(zip(["input", "linear_weight", "linear_bias"], wanted, strict=True))
+    found = backend.linear_cross_entropy.grad(
+        input, weight, np.arange(9), linear_bias=bias, wrt=wrt
+    )
+    assert isinstance(found, tuple) == isinstance(wrt, tuple)
+    for name, grad in zip(each(wrt), each(found), strict=True):
+        np.testing.assert_allclose(grad, wanted[name], 1e-11, 1e-14, strict=True)

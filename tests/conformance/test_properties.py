@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import arrays
-from tests.support.calls import calls
+from tests.support.calls import SELECTORS, calls
 from tests.support.reference import check_all_methods, each, expected, float_dtype
 
 
 @given(data=st.data())
 def test_any_call_matches_the_reference(loss, entry, data):
-    positional, keywords = data.draw(calls(entry))
+    positional, keywords = data.draw(calls(entry, also=SELECTORS))
     before = arrays.bits(*positional)
     check_all_methods(loss, *positional, **keywords)
     assert arrays.bits(*positional) == before
@@ -21,7 +21,7 @@ def test_any_call_matches_the_reference(loss, entry, data):
 @given(data=st.data())
 def test_out_receives_the_gradient_in_any_layout_or_in_place(loss, entry, data):
     writable = [layout for layout in arrays.LAYOUTS if layout is not arrays.read_only]
-    (input, *rest), keywords = data.draw(calls(entry, writable))
+    (input, *rest), keywords = data.draw(calls(entry, writable, also=["reduce_axes"]))
     want = expected(entry.name, input, *rest, **keywords)
     separate = data.draw(st.sampled_from(writable))(np.zeros(input.shape, float_dtype(input)))
     for out in [separate] if input.dtype.kind == "i" else [separate, input]:

@@ -19,6 +19,7 @@ LOGITS = np.float32([[1, 2, 3], [3, 1, 0]])
 def test_a_masked_sample_is_exactly_zero_whatever_it_holds(loss, entry, rng, garbage, width):
     positional = entry.sample(rng, (3, width))
     keywords = {"sample_weight": np.array([True, False, True]), "reduction": "none"}
+    keywords["wrt"] = nameable(entry, positional)
     clean = flat(loss.value_and_grad(*positional, **keywords))
     spoilt = [array.astype(float) for array in positional]
     for array in spoilt:
@@ -48,7 +49,9 @@ def test_nan_input_spoils_its_own_sample_only(loss, entry, rng, dtype):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_special_values_give_the_limit(loss, entry, rng, dtype):
-    check_all_methods(loss, *special_values(entry, rng, dtype), reduction="none")
+    positional = special_values(entry, rng, dtype)
+    check_all_methods(loss, *positional, reduction="none")
+    check_all_methods(loss, *positional, reduction="none", wrt=nameable(entry, positional))
 
 
 def test_a_zero_denominator_gives_nan_and_a_zero_gradient(loss, entry, rng):

@@ -10,19 +10,21 @@ from hypothesis import strategies as st
 import cylos
 from tests.support import arrays
 from tests.support.batches import batches
-from tests.support.calls import calls
+from tests.support.calls import SELECTORS, calls
 from tests.support.reference import at, each, expected
 
 
 @given(data=st.data())
 def test_any_arguments_batched_on_any_axes(backend, entry, data):
-    positional, keywords = data.draw(calls(entry, [arrays.contiguous], most_elements=700))
+    positional, keywords = data.draw(calls(entry, [arrays.contiguous], 700, SELECTORS))
     batch = data.draw(batches(entry.named(positional) | keywords))
     loss, whole = batch.mapped(getattr(backend, entry.name), backend.vmap), batch.arguments
 
     value, grad = loss.value_and_grad(**whole)
-    whole_without = {k: v for k, v in whole.items() if k not in ("grad_output", "denominator")}
-    shapes = [batch.shape + entry.named(positional)[name].shape for name in entry.predictions]
+    lacked = "grad_output", "denominator", "wrt"
+    whole_without = {k: v for k, v in whole.items() if k not in lacked}
+    names = each(keywords.get("wrt", entry.predictions))
+    shapes = [batch.shape + entry.named(positional)[name].shape for name in names]
     assert [one.shape for one in each(grad)] == shapes
     assert value.shape[: len(batch.shape)] == batch.shape
     for index, example in batch.examples():

@@ -9,10 +9,10 @@ import cylos
 from benchmarks.catalogue import LOSSES
 from tests.support import arrays, misuse
 from tests.support.batches import batches
-from tests.support.calls import calls, shapes
+from tests.support.calls import SELECTORS, calls, shapes
 from tests.support.effort import fewer_examples
 from tests.support.misuse import check_outcome
-from tests.support.operators import METHODS, OPERATORS, Call, flat, method_call, random_call
+from tests.support.operators import METHODS, OPERATORS, Call, any_call, flat, method_call
 
 every_operator = pytest.mark.parametrize("name", OPERATORS)
 
@@ -20,7 +20,7 @@ every_operator = pytest.mark.parametrize("name", OPERATORS)
 @st.composite
 def loss_calls(draw, entry, is_batched):
     layouts = [arrays.contiguous] if is_batched else arrays.LAYOUTS
-    positional, keywords = draw(calls(entry, layouts, most_elements=2000))
+    positional, keywords = draw(calls(entry, layouts, 2000, SELECTORS))
     loss, arguments = entry.loss, entry.named(positional) | keywords
     if is_batched:
         batch = draw(batches(arguments))
@@ -37,7 +37,7 @@ def plausible_calls(draw, name):
     rows, classes, *rest = draw(shapes(2, 4, most_elements=2000))
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     dtype = draw(st.sampled_from([*arrays.FLOATS, np.dtype(np.int16)]))
-    call = random_call(name, rng, (rows, max(classes, 1), *rest), dtype)
+    call = any_call(name, rng, (rows, max(classes, 1), *rest), dtype)
     return call.with_arrays(lambda array: draw(st.sampled_from(arrays.LAYOUTS))(array))
 
 
@@ -95,9 +95,9 @@ def test_any_mix_of_good_and_bad_arguments(name, data):
 
 @every_operator
 def test_every_odd_value_for_every_argument(name, rng):
-    call = random_call(name, rng, (4, 3))
+    call = any_call(name, rng, (4, 3))
     while len(call.parameters) > 1 and call.function.__name__ in ("__call__", "denominator"):
-        call = random_call(name, rng, (4, 3))
+        call = any_call(name, rng, (4, 3))
     arguments = call.arguments | ({"reduction": "mean"} if "reduction" in call.arguments else {})
     if "grad_output" in call.parameters and "reduction" in arguments:
         arguments["grad_output"] = 2.0
@@ -109,7 +109,7 @@ def test_every_odd_value_for_every_argument(name, rng):
 @every_operator
 def test_every_odd_array_for_every_array(name, rng):
     for dtype in arrays.FLOATS[0], arrays.BFLOAT16:
-        call = random_call(name, rng, (4, 3, 2), dtype)
+        call = any_call(name, rng, (4, 3, 2), dtype)
         check = {"check": dtype.itemsize > 2} if "check" in call.parameters else {}
         for key, array in call.arrays.items():
             for make in misuse.odd_arrays(array):
@@ -124,7 +124,7 @@ def test_every_odd_array_for_every_array(name, rng):
 @every_operator
 def test_empty_huge_and_high_ranked_shapes(name, rng):
     for dtype in np.dtype(np.int8), *arrays.FLOATS[:2]:
-        call = random_call(name, rng, (4, 3, 2), dtype)
+        call = any_call(name, rng, (4, 3, 2), dtype)
         for length, other in (4, 3), (3, 4), (2, 4):
             for new_length in [n for n in (0, *misuse.HUGE_LENGTHS) if ends_soon(call, n)]:
                 check_outcome(stretched(call, length, new_length))
@@ -136,7 +136,7 @@ def test_empty_huge_and_high_ranked_shapes(name, rng):
 @every_operator
 def test_the_calls_that_are_spoilt_here_start_out_valid(name, rng):
     for dtype in arrays.FLOATS:
-        results = flat(random_call(name, rng, (4, 3, 2), dtype)())
+        results = flat(any_call(name, rng, (4, 3, 2), dtype)())
         assert results[-1].size
 
 

@@ -2,14 +2,17 @@
 
 import numpy as np
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import valid_tuple_axes
 
 from benchmarks.catalogue.samplers import coin_flips, scores, weights
 from tests.support.arrays import FLOATS, INTEGERS, LAYOUTS
+from tests.support.reference import nameable
 
 # Around the vector width, the line and the width from which a row counts as wide.
 LENGTHS = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 17, 33, 64, 65, 97, 130, 300])
 REALS = [*FLOATS, np.dtype(np.longdouble)]
 WHOLE = [*REALS, *INTEGERS, np.dtype(bool)]
+SELECTORS = ("wrt", "reduce_axes")
 
 
 def shapes(min_ndim, max_ndim, most_elements):
@@ -25,8 +28,8 @@ def exact_dtypes(values):
 
 
 @st.composite
-def calls(draw, entry, layouts=LAYOUTS, most_elements=6000):
-    """Return the positional arrays, and keywords."""
+def calls(draw, entry, layouts=LAYOUTS, most_elements=6000, also=()):
+    """Return the positional arrays, and keywords. `also` may allow `wrt` and `reduce_axes`."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     shape, keywords = draw(shapes(int(entry.over_classes), entry.max_ndim, most_elements)), {}
 
@@ -86,9 +89,18 @@ def calls(draw, entry, layouts=LAYOUTS, most_elements=6000):
         leading = loss_shape[: draw(st.integers(0, len(loss_shape)))]
         keywords["sample_weight"] = weighting(stretching(leading))
     reduction = keywords["reduction"] = draw(st.sampled_from(["mean", "sum", "none"]))
+    value_shape = loss_shape if reduction == "none" else ()
+    if "reduce_axes" in also and reduction != "none" and draw(st.booleans()):
+        axes = keywords["reduce_axes"] = draw(valid_tuple_axes(len(loss_shape)))
+        value_shape = np.zeros(loss_shape).sum(axes).shape
     if reduction == "mean" and draw(st.booleans()):
-        keywords["denominator"] = draw(st.sampled_from([3, 0.7, np.array(5.0), 0]))
+        each_own = np.array(5.0)
+        if "reduce_axes" in keywords:
+            each_own = weighting(trailing(value_shape))
+        keywords["denominator"] = (3, 0.7, each_own, 0)[draw(st.integers(0, 3))]
     if draw(st.booleans()):
-        lengths = trailing(loss_shape) if reduction == "none" else ()
-        keywords["grad_output"] = stored(scores(rng, lengths), FLOATS)
+        keywords["grad_output"] = stored(scores(rng, trailing(value_shape)), FLOATS)
+    if "wrt" in also and draw(st.booleans()):
+        names = st.sampled_from(nameable(entry, (input, *rest)))
+        keywords["wrt"] = draw(names | st.lists(names, min_size=1, unique=True).map(tuple))
     return (input, *rest), keywords

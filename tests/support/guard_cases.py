@@ -2,7 +2,7 @@
 
 from tests.support import arrays
 from tests.support.guard_pages import check_beside_guard_pages
-from tests.support.operators import pick, random_call
+from tests.support.operators import any_call, pick
 
 _ROWS = (1, 2, 3, 7, 8, 9, 15, 16, 17, 63, 64, 65, 128)
 
@@ -21,7 +21,7 @@ PLACEMENTS = [*((layout, False) for layout in arrays.STRIDED_LAYOUTS), (arrays.c
 def check_case(name, rng, shape, dtype, placement):
     layout, by_row = placement
     out_layout = pick(rng, [layout, pick(rng, arrays.STRIDED_LAYOUTS)])
-    call = random_call(name, rng, shape, dtype)
+    call = any_call(name, rng, shape, dtype)
     # A process may have only so many mappings, and each row would take two.
     rows = max([shape[0], *(len(array) for array in call.arrays.values() if array.ndim > 1)])
     check_beside_guard_pages(call, layout, out_layout, by_row and rows <= 260)

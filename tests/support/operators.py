@@ -81,6 +81,19 @@ def random_call(name, rng, shape, dtype=FLOATS[0]):
     return Call(function, arguments | {key: stored(key, array) for key, array in arrays.items()})
 
 
+def any_call(name, rng, shape, dtype=FLOATS[0]):
+    """As `random_call`, with the keywords that choose gradients and axes as well."""
+    call, more = random_call(name, rng, shape, dtype), {}
+    if "wrt" in call.parameters and rng.random() < 0.5:
+        names = [n for n in call.function.__self__._declaration.differentiable if n in call.arrays]
+        if "axis" in call.arguments and (name == "vmap" or call.arrays["target"].ndim < len(shape)):
+            names = names[:1]  # the target may hold class ids
+        more["wrt"] = pick(rng, [*names, *[tuple(names[::-1])] * (len(names) - 1)])
+    if call.arguments.get("reduction") in ("mean", "sum") and name != "vmap" and rng.random() < 0.4:
+        more["reduce_axes"] = pick(rng, [0, -1])
+    return Call(call.function, call.arguments | more)
+
+
 def pick(rng, choices):
     return choices[rng.integers(len(choices))]
 

@@ -11,7 +11,7 @@ import numpy as np
 import cylos
 from cylos.cpu import _backend as cpu
 from tests.support import arrays
-from tests.support.operators import OPERATORS, flat, random_call
+from tests.support.operators import OPERATORS, any_call, flat
 
 
 def _calls(shapes, layouts):
@@ -19,10 +19,12 @@ def _calls(shapes, layouts):
     rng = np.random.default_rng(0)
     for name in OPERATORS:
         for shape, layout in zip(shapes, layouts, strict=True):
-            call = random_call(name, rng, shape).with_arrays(layout)
+            call = any_call(name, rng, shape).with_arrays(layout)
             first, written = next(iter(call.arrays.values())), call.written_to_out(call())
-            if written and written[0].shape == first.shape:
-                call.arguments["out"] = first if len(written) == 1 else (first, None)
+            if written and (written[0].shape, written[0].dtype) == (first.shape, first.dtype):
+                call.arguments["out"] = (
+                    (first, *[None] * len(written[1:])) if written[1:] else first
+                )
             yield call, first
 
 

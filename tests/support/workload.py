@@ -12,7 +12,7 @@ import numpy as np
 
 import cylos
 from tests.support import arrays
-from tests.support.operators import OPERATORS, flat, pick, random_call
+from tests.support.operators import OPERATORS, any_call, flat, pick
 
 PATIENCE = 240  # seconds, after which a wait counts as a hang
 _THREADED_SHAPES = [(130, 260), (5000, 7), (12, 21, 140)]
@@ -25,7 +25,7 @@ def mixed_calls(count, threaded_one_in=1):
     for name in islice(cycle(OPERATORS), count):
         small = tuple(rng.integers(1, 20, 2).tolist())
         shape = small if rng.integers(threaded_one_in) else pick(rng, _THREADED_SHAPES)
-        call = random_call(name, rng, shape, pick(rng, arrays.FLOATS))
+        call = any_call(name, rng, shape, pick(rng, arrays.FLOATS))
         calls.append(call.with_arrays(pick(rng, arrays.LAYOUTS)))
     return calls
 
