@@ -13,7 +13,7 @@ ctypedef struct Objective:
 
 # Scratch holds a table, and then these tiles, up to the last that is needed.
 cdef enum ScratchTile:
-    LOGITS, COEFFICIENT_TILE, CAP_SLOPES, CURVATURES, CAP_BENDS
+    LOGITS, COEFFICIENT_TILE, CAP_SLOPES, CURVATURES, CAP_BENDS, GAPS
 
 
 cdef inline const Objective* objective_of(const Job* job) noexcept nogil:
@@ -22,7 +22,9 @@ cdef inline const Objective* objective_of(const Job* job) noexcept nogil:
 
 cdef inline const Operand* output_of(const Job* job) noexcept nogil:
     """The array of the input's shape that is written first."""
-    return operand_in(job, RESULT if objective_of(job).goal < ENTROPY_OF_IDS else INPUT_GRAD)
+    if objective_of(job).goal < ENTROPY_OF_IDS:
+        return operand_in(job, RESULT)
+    return operand_in(job, INPUT_GRAD if has(job, INPUT_GRAD) else TARGET_GRAD)
 
 
 cdef inline bint has_output(const Job* job) noexcept nogil:
@@ -57,7 +59,9 @@ cdef inline bint has_coefficients(const Job* job) noexcept nogil:
 cdef size_t class_scratch_size(const Job* job) noexcept nogil:
     cdef const Objective* objective = objective_of(job)
     cdef int last = COEFFICIENT_TILE if has_coefficients(job) else LOGITS
-    if has(job, HESSIAN):
+    if has(job, TARGET_GRAD):
+        last = GAPS
+    elif has(job, HESSIAN):
         last = CAP_BENDS if objective.softcap != 0 else CURVATURES
     elif objective.softcap != 0:
         last = CAP_SLOPES

@@ -19,7 +19,7 @@ cdef inline bint is_masked(const Tile* tile, const real* table) noexcept nogil:
 
 
 cdef inline bint writes_from_exponentials(const Job* job) noexcept nogil:
-    return has_output(job) and objective_of(job).goal != LOG_SOFTMAX
+    return has(job, INPUT_GRAD) or objective_of(job).goal == SOFTMAX and has_output(job)
 
 
 cdef inline real* read_tile(
@@ -49,6 +49,8 @@ cdef void measure_tile(
     cdef real* logits = read_tile(job, task, tile, table, table + PEAK)
     cdef const real* coefficients
     shift_infinite_rows(tile, logits, table + PEAK)
+    if will_write and has(job, TARGET_GRAD):
+        find_gaps(tile, logits, table, scratch_tile(job, task, GAPS, table))
     if has_soft_targets(job):
         coefficients = scratch_tile(job, task, COEFFICIENT_TILE, table)
         measure_soft_targets(tile, logits, coefficients, table, ahead[2])
@@ -72,6 +74,8 @@ cdef void reread_tile(
         return
     cdef real* logits = read_tile(job, task, tile, table, &unused[0])
     shift_infinite_rows(tile, logits, table + PEAK)
+    if has(job, TARGET_GRAD):
+        find_gaps(tile, logits, table, scratch_tile(job, task, GAPS, table))
     if has_ids(job) and is_plain(job):
         pick_labels(tile, labels, logits, &unused[0], True)
     if writes_from_exponentials(job):
@@ -86,6 +90,8 @@ cdef void write_tile(
         clear_tile(output_of(job), tile)
         if has(job, HESSIAN):
             clear_tile(operand_in(job, HESSIAN), tile)
+        if has(job, INPUT_GRAD) and has(job, TARGET_GRAD):
+            clear_tile(operand_in(job, TARGET_GRAD), tile)
     elif objective_of(job).goal == LOG_SOFTMAX:
         store_log_probabilities(output_of(job), tile, values, table)
     elif is_plain(job):
@@ -96,7 +102,10 @@ cdef void write_tile(
         cancel_lift(tile, values, table + ROW_FACTOR)
         store_derivatives(output_of(job), tile, values, table)
     else:
-        write_derivatives(job, task, tile, labels, table)
+        if has(job, INPUT_GRAD):
+            write_derivatives(job, task, tile, labels, table)
+        if has(job, TARGET_GRAD):
+            write_target_grad(job, task, tile, table)
 
 
 cdef void find_values(const Job* job, real* table) noexcept nogil:

@@ -42,7 +42,8 @@ cdef void run_block(
         )
     if not job.has_results:
         return
-    block.lines, block.options, block.scale = ceil_div(count, LANES), &job.options[0], 1
+    block.lines, block.scale = ceil_div(count, LANES), 1
+    block.options = job.options
 
     cdef bint weighted = has(job, WEIGHT) or has(job, SAMPLE_WEIGHT)
     cdef Scale scale
