@@ -210,6 +210,8 @@ def _class_kernel(plan: Plan, is_split: bool) -> CudaKernel:
     c_type, goal = _c_type(plan, plan.operands["input"]), _GOALS[plan.kernel.name]
     if goal == "IDS" and "hessian" in plan.views:
         goal = "ADJUSTED_IDS"
+    elif "target_grad" in plan.views:
+        goal = "LEARNED_PROBABILITIES"
     call = f"{'split' if is_split else 'whole'}_rows<{c_type}, {goal}>(job)"
     # With two blocks to a multiprocessor, one loads its row while the other computes.
     is_light = goal in ("SOFTMAX", "LOG_SOFTMAX", "IDS") and c_type != "double" and not is_split

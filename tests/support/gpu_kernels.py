@@ -20,9 +20,8 @@ def every_kernel():
     for kernel in KERNELS.values():
         is_update, is_formula = kernel.name.startswith("addc"), isinstance(kernel, Formula)
         roles = [*map(kernel.role_of, kernel.arguments)] if is_formula else ["input", "result"]
-        for dtype, rows, optional in product(
-            FLOATS + OTHER_DTYPES * is_update, [2, 2**20], [[], ["hessian"]]
-        ):
+        extras = [[], *([role] for role in ("hessian", "target_grad") if role in kernel.roles)]
+        for dtype, rows, optional in product(FLOATS + OTHER_DTYPES * is_update, [2, 2**20], extras):
             view = View("", dtype, (rows, 2**16), (2**20, dtype.itemsize), (0, 1))
             space = Space(view.shape, (), (0,), None if is_formula or is_update else 1)
             views = dict.fromkeys(["value", *roles, *optional], view)

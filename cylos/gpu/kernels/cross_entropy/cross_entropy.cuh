@@ -6,7 +6,8 @@
 // launches: measure each segment, merge each row's segments, and differentiate each segment.
 
 // SOFTMAX's value is logsumexp. From ADJUSTED_IDS on, every option and the Hessian are served.
-enum Goal { SOFTMAX, LOG_SOFTMAX, IDS, ADJUSTED_IDS, PROBABILITIES };
+// LEARNED_PROBABILITIES has the target's gradient in place of the Hessian.
+enum Goal { SOFTMAX, LOG_SOFTMAX, IDS, ADJUSTED_IDS, PROBABILITIES, LEARNED_PROBABILITIES };
 enum Round { MEASURE, MERGE, DIFFERENTIATE };
 
 // A lifted number is kept this many times too large. softmax.pxi says why.
@@ -47,6 +48,7 @@ template <class real, bool KeepsLift> struct RowStatistics {
 template <class T, Goal Kind> struct ClassRow {
     typedef RealOf<T> real;
     static constexpr bool has_ids = Kind == IDS || Kind == ADJUSTED_IDS, is_dense = Kind > IDS;
+    static constexpr bool has_target_grad = Kind == LEARNED_PROBABILITIES;
     static constexpr Role output = Kind < IDS ? RESULT : INPUT_GRAD;
     typedef RowStatistics<real, is_dense> Statistics;
     const Job& job;
@@ -59,6 +61,7 @@ template <class T, Goal Kind> struct ClassRow {
 
     INLINE bool is_masked() const { return sample.weight == 0; }
 
+    INLINE bool has_hessian() const { return is_dense && !has_target_grad && has(job, HESSIAN); }
     INLINE real z_loss() const { return is_dense ? real(job.options[Z_LOSS]) : real(0); }
     INLINE bool has_cap() const { return is_dense && job.options[SOFTCAP] != 0; }
     INLINE real softcap() const { return nearest_normal(real(job.options[SOFTCAP])); }
@@ -74,13 +77,16 @@ template <class T, Goal Kind> struct ClassRow {
         double smoothing = job.options[LABEL_SMOOTHING];
         real kept = real(1 - smoothing), shared = real(smoothing / job.classes);
         Strip<real, N> c;
-        if (Kind == PROBABILITIES) c = row_of<T>(job, TARGET, row).template load<N>(j);
+        if (!has_ids) c = row_of<T>(job, TARGET, row).template load<N>(j);
         FOR_EACH(k, c) {
-            real q = Kind == PROBABILITIES
-                         ? validated(job, TARGET, row * job.classes + j + k, c.at[k], true)
-                         : real(j + k == sample.label);
+            real q = has_ids ? real(j + k == sample.label)
+                             : validated(job, TARGET, row * job.classes + j + k, c.at[k], true);
             c.at[k] = q * kept + shared;
         }
+        return weighed(j, c);
+    }
+
+    template <int N> INLINE Strip<real, N> weighed(Index j, Strip<real, N> c) const {
         if (has(job, WEIGHT)) {
             auto weights = row_of<T>(job, WEIGHT, row).template load<N>(j);
             FOR_EACH(k, c) c.at[k] = times(c.at[k], weights.at[k]);
@@ -139,7 +145,7 @@ template <class T, Goal Kind> struct ClassRow {
     INLINE void differentiate_one(const Statistics& s, real pull, real& x, real& c) const {
         real e = lifted_exp(-gap_below(s.peak, capped(x)));
         real grad = (times_lifted(pull, e) - c) - c * s.excess();
-        if (has(job, HESSIAN)) {
+        if (has_hessian()) {
             real p = e / (1 + s.excess()), others = (LIFT - e) + s.lifted_excess();
             c = times_lifted(pull, lowered(p * others));
             c += times_lifted(2 * z_loss(), lowered(p * e));
@@ -151,28 +157,46 @@ template <class T, Goal Kind> struct ClassRow {
         x = grad;
     }
 
+    // target_grad.pxi has the formula.
+    template <int N>
+    INLINE void write_target_grad(const Statistics& s, Scale<real> scale, real log_total, Index j,
+                                  Strip<real, N> x) const {
+        Strip<real, N> rates;
+        FOR_EACH(k, x) rates.at[k] = real(1 - job.options[LABEL_SMOOTHING]);
+        rates = weighed(j, rates);
+        FOR_EACH(k, x) {
+            real surprisal = gap_below(s.peak, capped(x.at[k])) + nan_if_nan(s.mass, log_total);
+            x.at[k] = scale.of(times(rates.at[k], surprisal));
+        }
+        row_of<T>(job, TARGET_GRAD, row).store(j, x);
+    }
+
     template <Reading How> INLINE void differentiate(const Statistics& s) const {
-        bool wants_hessian = is_dense && has(job, HESSIAN);
+        bool has_output = !has_target_grad || has(job, output);
         if (is_masked()) {
-            if (wants_hessian) clear<T>(job, HESSIAN, row, begin, end);
-            return clear<T>(job, output, row, begin, end);
+            if (has_hessian()) clear<T>(job, HESSIAN, row, begin, end);
+            if (has_target_grad) clear<T>(job, TARGET_GRAD, row, begin, end);
+            if (has_output) clear<T>(job, output, row, begin, end);
+            return;
         }
         Run<T> grad = row_of<T>(job, output, row);
         Scale<real> scale = row_scale(job, row, sample.factor());
         real total = 1 + s.defined_excess();
         // One factor is enough for numerators of at most 1, and spares the light kernels a spill.
         real factor = scale.first == 0 ? real(0) : scale.of(Kind == IDS ? s.mass : real(1)) / total;
-        scale = scale.and_then(1 / total);
+        Scale<real> over_total = scale.and_then(1 / total);
         real pull = s.mass + times(2 * z_loss(), s.log_sum_exp());
         real log_total = log1p(s.defined_excess());
         for_each_score<How>(job, row_of<T>(job, INPUT, row), begin, end, [&](Index j, auto x) {
             if constexpr (is_dense) {
                 auto c = coefficients<decltype(x)::size>(j);
+                if (has_target_grad) write_target_grad(s, scale, log_total, j, x);
+                if (!has_output) return;
                 FOR_EACH(k, x) {
                     differentiate_one(s, pull, x.at[k], c.at[k]);
-                    x.at[k] = scale.of(x.at[k]), c.at[k] = scale.of(c.at[k]);
+                    x.at[k] = over_total.of(x.at[k]), c.at[k] = over_total.of(c.at[k]);
                 }
-                if (wants_hessian) row_of<T>(job, HESSIAN, row).store(j, c);
+                if (has_hessian()) row_of<T>(job, HESSIAN, row).store(j, c);
             } else if constexpr (Kind == LOG_SOFTMAX) {
                 FOR_EACH(k, x) x.at[k] = -gap_below(s.peak, x.at[k]) - log_total;
             } else {
@@ -198,8 +222,10 @@ template <class T, Goal Kind> INLINE void whole_rows(const Job& job) {
     for_each_item<RealOf<T>>(job, [&](Index item) {
         ClassRow<T, Kind> row(job, item, 0, job.classes);
         typename ClassRow<T, Kind>::Statistics statistics = {};
-        if (!row.is_masked() && (job.has_results || Kind == PROBABILITIES)) statistics = row.measure();
-        if (has(job, row.output)) row.template differentiate<REREAD>(statistics);
+        bool is_read = !row.is_masked() && (job.has_results || Kind == PROBABILITIES);
+        if (is_read) statistics = row.measure();
+        if (row.has_target_grad || has(job, row.output))
+            row.template differentiate<REREAD>(statistics);
         return row.loss(statistics);
     });
 }
