@@ -1,5 +1,6 @@
 """Losses of scores that each decide between two classes."""
 
+import math
 from typing import Unpack
 
 from cylos._arrays.conversion import Array
@@ -184,6 +185,8 @@ def _focal(x: Traced, t: Traced, alphas: tuple[Real, Real], gamma: Traced, squar
     focus = focus if squares else exp_nonpositive(times(gamma, log_miss))
     unweighted = times(gamma * (q - p), ratio) - x
     unfocused = times(alphas[0] - alphas[1], entropy) + times(alpha, unweighted)
+    growth = (alphas[0] - alphas[1]) * miss + alpha * (gamma + 1) * (q - p)  # for each unit of |x|
+    unfocused = where(abs(x) == math.inf, times(growth, abs(x)), unfocused)
     return _with_target(terms, t, nan_if_nan(x, times(focus, unfocused)))
 
 

@@ -39,11 +39,16 @@ def _unless_infinite(dominant: Traced, target: Traced, loss: Real) -> Traced:
     return nan_if_nan(target, where(abs(dominant) == math.inf, math.inf, loss))
 
 
+def _steep_where(is_zero: Traced, input: Traced, by_target: Traced) -> Traced:
+    """A zero target's gradient is -inf at every finite input, and so in the limit too."""
+    return nan_if_nan(input, where(is_zero, -math.inf, by_target))
+
+
 @Formula
 def kl_divergence(input: Traced, target: Traced) -> Terms:
     log_ratio = log(target) - input
     loss = nan_if_nan(input, times(target, log_ratio))
-    by_target = nan_if_nan(input, where(target == 0, -math.inf, log_ratio + 1))
+    by_target = _steep_where(target == 0, input, log_ratio + 1)
     return Terms(loss, {"input": 0 - target, "target": by_target})
 
 
@@ -167,7 +172,8 @@ def _deviance(dominant: Traced, target: Traced, loss: Real) -> Traced:
 def half_poisson_deviance(input: Traced, target: Traced) -> Terms:
     mean, log_ratio = exp(input), log(target) - input
     loss = _deviance(mean, target, times(target, log_ratio) + (mean - target))
-    return Terms(loss, {"input": mean - target, "target": log_ratio}, mean)
+    grads = {"input": mean - target, "target": _steep_where(target == 0, input, log_ratio)}
+    return Terms(loss, grads, mean)
 
 
 @Formula
@@ -196,6 +202,7 @@ def half_tweedie_deviance(input: Traced, target: Traced, *, a: Traced, b: Traced
     upper, lower = where(overflows & (x < 0), 0, upper), where(overflows & (x > 0), 0, lower)
     loss = _box_cox(a, u, saturated, upper) - _box_cox(b, u, saturated, lower)
     by_target = 0 - _box_cox(b, u, where(b == 1, t, exp(b * log_base)), exp(b * x))
+    by_target = _steep_where((t == 0) & (b < 0), x, by_target)
     grads = {"input": nan_if_nan(t, upper - lower), "target": by_target}
     return Terms(nan_if_nan(x, _deviance(saturated, t, loss)), grads, a * upper - b * lower)
 
@@ -209,8 +216,8 @@ def tweedie_at_three_halves(input: Traced, target: Traced) -> Terms:
     upper = scaled * where(is_far, math.exp(-64), 1)
     lower = where(target == 0, 0, target / scaled * where(is_far, math.exp(64), 1))
     loss = at_least(2 * (upper + lower) - 4 * sqrt(target), 0)
-    grads = {"input": upper - lower, "target": 2 * (exp(-0.5 * input) - 1 / sqrt(target))}
-    return Terms(loss, grads, 0.5 * (upper + lower))
+    by_target = _steep_where(target == 0, input, 2 * (exp(-0.5 * input) - 1 / sqrt(target)))
+    return Terms(loss, {"input": upper - lower, "target": by_target}, 0.5 * (upper + lower))
 
 
 _TWEEDIE_AT = {1: half_poisson_deviance, 1.5: tweedie_at_three_halves, 2: half_gamma_deviance}
