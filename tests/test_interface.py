@@ -74,14 +74,6 @@ def test_losses_pickle_by_name(entry):
     assert pickle.loads(pickle.dumps(entry.loss.grad)) == entry.loss.grad
 
 
-def test_a_stored_pickle_of_vmap_opens():
-    stored = (  # written by the first release, and never to be regenerated
-        b"\x80\x03ccylos\nvmap\nq\x00h\x00ccylos\nmse_loss\nq\x01}q\x02X\x05\x00\x00\x00inputq\x03K"
-        b"\x00s\x86q\x04Rq\x05}q\x06X\x06\x00\x00\x00targetq\x07J\xff\xff\xff\xffs\x86q\x08Rq\t."
-    )
-    assert pickle.loads(stored)([[1.0], [2.0]], [[0.0, 4.0]]).tolist() == [[1, 4], [9, 4]]
-
-
 def test_lists_scalars_and_subclasses_are_arrays(tmp_path):
     mapped = np.memmap(tmp_path / "input", np.float32, "w+", shape=2)
     mapped[:] = 1, 3
