@@ -149,6 +149,7 @@ def test_bad_linear_call(changes, error, message):
         (lambda: cylos.mse_loss.grad(X, X, wrt=("input",) * 2), ValueError, "none twice"),
         (lambda: cylos.mse_loss.grad(X, X, wrt=("input",), out=X), TypeError, "tuple of length 1"),
         (lambda: cylos.mse_loss.grad(X, X, wrt="target", out=(X,)), TypeError, "out is a tuple"),
+        (lambda: cylos.mse_loss.grad(X, X.astype("g"), wrt="target"), TypeError, "target.*astype"),
         (lambda: cylos.cross_entropy.grad(X, IDS, wrt="target"), ValueError, "holds class ids"),
         (lambda: cylos.nll_loss.grad(X, IDS, wrt="target"), ValueError, "wrt names 'target'"),
         (lambda: cylos.cross_entropy(X, IDS, reduce_axes=1), ValueError, "loss's 1 axes"),

@@ -49,7 +49,8 @@ def test_tweedie_targets_outside_the_distribution_raise(backend, dtype, power, b
 def test_tweedie_limits(backend, dtype, power):
     targets = [0.5] + [0.0] * (power < 2) + [-2.0] * (power <= 0)
     input, target = np.meshgrid(np.array([-np.inf, np.inf, 0, 2, np.nan], dtype), targets)
-    check_all_methods(backend.tweedie_loss, input, target, power=power, reduction="none")
+    keywords = {"power": power, "reduction": "none", "wrt": ("input", "target")}
+    check_all_methods(backend.tweedie_loss, input, target, **keywords)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -8,6 +8,7 @@ from benchmarks.catalogue import LOSSES
 from tests.support import arrays
 from tests.support.operators import flat
 from tests.support.reference import at, check_all_methods, expected
+from tests.support.special_values import special_values
 
 
 @pytest.fixture(params=[name for name, entry in LOSSES.items() if entry.differentiable[1:]])
@@ -89,6 +90,15 @@ def test_an_integer_target_has_a_float64_gradient(loss, entry, rng):
     given = real_sample(entry, rng, (5, 4)) | {"target": np.ones((5, 4), np.int8)}
     given[entry.first] = given[entry.first].astype(np.float32)
     check_all_methods(loss, *given.values(), wrt="target")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("gamma", [0.0, 0.5, 3.0])
+@pytest.mark.parametrize("alpha", [None, 0.9])
+def test_the_focal_gradient_of_a_target_has_its_limits(backend, rng, dtype, gamma, alpha):
+    positional = special_values(LOSSES["sigmoid_focal_loss"], rng, dtype)
+    keywords = {"alpha": alpha, "gamma": gamma, "reduction": "none", "wrt": "target"}
+    check_all_methods(backend.sigmoid_focal_loss, *positional, **keywords)
 
 
 def test_a_masked_sample_has_no_gradient_whatever_it_holds(loss, entry, rng):

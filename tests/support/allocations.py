@@ -2,6 +2,8 @@
 
 import tracemalloc
 
+from tests.support.operators import flat
+
 
 def extra_bytes(function, *args, **keywords):
     """Return the most that it held at once, beyond its results."""
@@ -9,4 +11,4 @@ def extra_bytes(function, *args, **keywords):
     results = function(*args, **keywords)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    return peak - sum(r.nbytes for r in (results if isinstance(results, tuple) else [results]))
+    return peak - sum(r.nbytes for r in flat(results))

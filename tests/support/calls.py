@@ -76,7 +76,8 @@ def calls(draw, entry, layouts=LAYOUTS, most_elements=6000, also=()):
             )
         values = np.asarray(draw(st.sampled_from(kinds))(rng, lengths))
         is_whole = not (values % 1).any() and not entry.over_classes
-        return stored(values, exact_dtypes(values) if is_whole else REALS)
+        dtypes = exact_dtypes(values) if is_whole else REALS
+        return stored(values, [d for d in dtypes if d.char != "g" or name not in entry.predictions])
 
     rest, sampler = [further(name) for name in entry.positional[1:]], entry.samplers[entry.first][0]
     spread = draw(st.sampled_from([1, 1, 0.01, 12])) if sampler is scores else 1
@@ -101,6 +102,8 @@ def calls(draw, entry, layouts=LAYOUTS, most_elements=6000, also=()):
     if draw(st.booleans()):
         keywords["grad_output"] = stored(scores(rng, trailing(value_shape)), FLOATS)
     if "wrt" in also and draw(st.booleans()):
-        names = st.sampled_from(nameable(entry, (input, *rest)))
+        given = entry.named([input, *rest])  # of which a long double has no gradient
+        names = [n for n in nameable(entry, [input, *rest]) if given[n].dtype.char != "g"]
+        names = st.sampled_from(names)
         keywords["wrt"] = draw(names | st.lists(names, min_size=1, unique=True).map(tuple))
     return (input, *rest), keywords

@@ -17,11 +17,6 @@ def float_dtype(input):
     return np.dtype(np.float64) if dtype.kind in "iub" else dtype.newbyteorder("=")
 
 
-def grad_dtype(array):
-    """No result is wider than float64."""
-    return np.dtype(np.float64) if np.asarray(array).dtype.char == "g" else float_dtype(array)
-
-
 def computing_dtype(input):
     return np.dtype(np.float64 if float_dtype(input) == np.float64 else np.float32)
 
@@ -175,8 +170,8 @@ def expected(
         if stretched := tuple(a for a, n in enumerate(whole) if lined_up[a] != n):
             grad, may_be_nan = summed(grad, stretched), may_be_nan.any(stretched)
         exact, tolerance = grad.exact, grad.tolerance
-        if computing == np.float64 and grad_dtype(given[name]) == np.float32:
-            single = np.finfo(np.float32)
+        if computing == np.float64 and computing_dtype(given[name]) == np.float32:
+            single = np.finfo(np.float32)  # through which a half type is rounded too
             tolerance = tolerance + abs(exact) * single.eps / 2 + single.tiny * (tolerance != 0)
         return Bounded(*(np.reshape(part, own) for part in (exact, tolerance, may_be_nan)))
 
@@ -203,7 +198,7 @@ def check_all_methods(loss, *positional, **keywords):
     for value in fused_value, loss(*positional, **without("wrt", "grad_output")):
         want.value.check(value, "value")
         assert value.dtype == (computing_dtype(first) if unreduced else np.float64)
-    dtypes = [grad_dtype(given[name]) for name in each(keywords.get("wrt", entry.predictions))]
+    dtypes = [float_dtype(given[name]) for name in each(keywords.get("wrt", entry.predictions))]
     for grads in fused_grad, loss.grad(*positional, **keywords):
         want.grad.check(grads, "grad")
         assert [grad.dtype for grad in each(grads)] == dtypes
