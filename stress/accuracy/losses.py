@@ -67,7 +67,8 @@ def case_of(name: str, target: int, scales: Sequence[float]) -> Case:
         (grad,) = torch.autograd.grad(value.sum(), input)
         return value.detach().numpy(), grad.numpy()
 
-    return Case(target, exact, at_level, in_torch)
+    has_peer = hasattr(functional, name) or name in PORTS
+    return Case(target, exact, at_level, in_torch if has_peer else None)
 
 
 def loss(
@@ -92,9 +93,8 @@ UNUSUAL: dict[str, dict] = {
     "tweedie_loss": {"bound": "6 + \\|x\\|", "scales": (2, 1)},
     "mse_loss": {"scales": (1, 2)},
 }
-# Each is measured beside PyTorch, or beside a port.
 LOSSES = [
     loss(name, **UNUSUAL.get(name, {}))
     for name, entry in catalogue.LOSSES.items()
-    if entry.is_elementwise and (hasattr(functional, name) or name in PORTS)
+    if entry.is_elementwise
 ]

@@ -115,7 +115,8 @@ def measure(subject: Subject, dtype: type, effort: Effort) -> Measurement:
         for x in batches:
             exacts = exact_at(case, x)
             measurement.add_cylos(case, sampled, x, exacts)
-            measurement.add_torch(case, x, exacts)
+            if case.in_torch:
+                measurement.add_torch(case, x, exacts)
         if exhaustive:
             for first in range(0, 2**32, BLOCK):
                 measurement.add_block(case, exhaustive, first)

@@ -56,8 +56,10 @@ def rows(measurement: Measurement) -> Iterator[str]:
         ours = [tallies[i] for tallies in measurement.of_level.values()]
         theirs = measurement.of_torch[i]
         cells = [f"**{worst(t)}, {t.beyond} beyond**" if t.beyond else worst(t) for t in ours]
-        cells += [place(max(ours, key=lambda tally: tally.worst)), worst(theirs), place(theirs)]
-        cells += [worst(measurement.of_torch_if_ordinary[i]), share_beyond(theirs)]
+        cells.append(place(max(ours, key=lambda tally: tally.worst)))
+        if theirs.count:
+            ordinary = measurement.of_torch_if_ordinary[i]
+            cells += [worst(theirs), place(theirs), worst(ordinary), share_beyond(theirs)]
         yield row([label, subject.bound, *cells])
 
 
