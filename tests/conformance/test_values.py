@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
+from benchmarks.catalogue import LOSSES
 from benchmarks.catalogue.samplers import label_lists
 from tests.support.operators import flat
-from tests.support.reference import check_all_methods, each
+from tests.support.reference import check_all_methods, each, nameable
 from tests.support.special_values import every_kink, special_values
 
 INF, NAN = np.inf, np.nan
@@ -18,6 +19,7 @@ LOGITS = np.float32([[1, 2, 3], [3, 1, 0]])
 def test_a_masked_sample_is_exactly_zero_whatever_it_holds(loss, entry, rng, garbage, width):
     positional = entry.sample(rng, (3, width))
     keywords = {"sample_weight": np.array([True, False, True]), "reduction": "none"}
+    keywords["wrt"] = nameable(entry, positional)
     clean = flat(loss.value_and_grad(*positional, **keywords))
     spoilt = [array.astype(float) for array in positional]
     for array in spoilt:
@@ -47,7 +49,9 @@ def test_nan_input_spoils_its_own_sample_only(loss, entry, rng, dtype):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_special_values_give_the_limit(loss, entry, rng, dtype):
-    check_all_methods(loss, *special_values(entry, rng, dtype), reduction="none")
+    positional = special_values(entry, rng, dtype)
+    check_all_methods(loss, *positional, reduction="none")
+    check_all_methods(loss, *positional, reduction="none", wrt=nameable(entry, positional))
 
 
 def test_a_zero_denominator_gives_nan_and_a_zero_gradient(loss, entry, rng):
@@ -136,5 +140,11 @@ def test_integer_one_hot_targets_are_probabilities(backend):
 def test_the_gradient_exactly_at_a_kink(backend, dtype, name, kink):
     loss, (input, *rest) = getattr(backend, name), map(np.array, kink.arguments)
     keywords = {"reduction": "sum", **kink.options}
-    assert_array_equal(each(loss.grad(input.astype(dtype), *rest, **keywords))[0], kink.grad)
-    check_all_methods(loss, input.astype(dtype), *rest, **keywords)
+    alone = input.astype(dtype), *rest
+    stacked = [np.stack([array] * 70) for array in alone]  # which reaches the vector loops
+    for positional in alone, stacked, list(map(np.asfortranarray, stacked)):
+        grad = each(loss.grad(*positional, **keywords))[0]
+        # The two sides of a kink differ by far more, and a zero must be exact.
+        assert_allclose(grad, np.broadcast_to(kink.grad, grad.shape), 4 * np.finfo(dtype).eps)
+        check_all_methods(loss, *positional, **keywords)
+        check_all_methods(loss, *positional, wrt=nameable(LOSSES[name], positional), **keywords)

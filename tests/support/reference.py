@@ -11,17 +11,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from benchmarks.catalogue.entry import ENTRIES
 from benchmarks.catalogue.terms import times
 
-ROUNDED_OPTIONS = ("weight", "pos_weight", "delta", "beta", "eps", "margin")
-
 
 def float_dtype(input):
     dtype = np.asarray(input).dtype
     return np.dtype(np.float64) if dtype.kind in "iub" else dtype.newbyteorder("=")
-
-
-def grad_dtype(array):
-    """No result is wider than float64."""
-    return np.dtype(np.float64) if np.asarray(array).dtype.char == "g" else float_dtype(array)
 
 
 def computing_dtype(input):
@@ -83,8 +76,10 @@ def at(grads, index):
     return tuple(grad[index] for grad in grads) if type(grads) is tuple else grads[index]
 
 
-def default_wrt(entry):
-    return entry.predictions if entry.predictions[1:] else entry.first
+def nameable(entry, positional):
+    """Return all that `wrt` may name in this call, which leaves out class ids."""
+    has_ids = entry.over_classes and np.ndim(positional[1]) < np.ndim(positional[0])
+    return entry.predictions if has_ids else entry.differentiable
 
 
 @np.errstate(all="ignore")
@@ -107,7 +102,9 @@ def expected(
     def rounded(array):
         return np.asarray(array).astype(computing).astype(np.longdouble)
 
-    options = {k: rounded(v) if k in ROUNDED_OPTIONS else v for k, v in options.items()}
+    for key, option in options.items():
+        if key in entry.arrays or (isinstance(option, float) and key not in entry.unrounded):
+            options[key] = rounded(option)
     terms = entry.reference(*map(rounded, given.values()), **options)
     shape = np.shape(terms.loss)
 
@@ -173,12 +170,12 @@ def expected(
         if stretched := tuple(a for a, n in enumerate(whole) if lined_up[a] != n):
             grad, may_be_nan = summed(grad, stretched), may_be_nan.any(stretched)
         exact, tolerance = grad.exact, grad.tolerance
-        if computing == np.float64 and grad_dtype(given[name]) == np.float32:
-            single = np.finfo(np.float32)
+        if computing == np.float64 and computing_dtype(given[name]) == np.float32:
+            single = np.finfo(np.float32)  # through which a half type is rounded too
             tolerance = tolerance + abs(exact) * single.eps / 2 + single.tiny * (tolerance != 0)
         return Bounded(*(np.reshape(part, own) for part in (exact, tolerance, may_be_nan)))
 
-    wrt = default_wrt(entry) if wrt is None else wrt
+    wrt = entry.declaration.wrt if wrt is None else wrt
     grad = Several(map(grad_of, wrt)) if type(wrt) is tuple else grad_of(wrt)
     return Expected(value, grad, total_share, hessian, first_grad)
 
@@ -201,7 +198,7 @@ def check_all_methods(loss, *positional, **keywords):
     for value in fused_value, loss(*positional, **without("wrt", "grad_output")):
         want.value.check(value, "value")
         assert value.dtype == (computing_dtype(first) if unreduced else np.float64)
-    dtypes = [grad_dtype(given[name]) for name in each(keywords.get("wrt", entry.predictions))]
+    dtypes = [float_dtype(given[name]) for name in each(keywords.get("wrt", entry.predictions))]
     for grads in fused_grad, loss.grad(*positional, **keywords):
         want.grad.check(grads, "grad")
         assert [grad.dtype for grad in each(grads)] == dtypes
