@@ -1,98 +1,20 @@
 """cylos's losses for PyTorch: drop-ins for those of `torch.nn.functional` and `torch.nn`."""
 
+import typing as _typing
 from importlib.util import find_spec as _find_spec
 
 if _find_spec("torch") is None:
     raise ImportError("cylos.torch needs PyTorch: install cylos[torch]")
 
-from cylos.torch._functional import (
-    binary_cross_entropy,
-    binary_cross_entropy_with_logits,
-    cross_entropy,
-    hinge_embedding_loss,
-    huber_loss,
-    kl_div,
-    l1_loss,
-    linear_cross_entropy,
-    log_cosh_loss,
-    mse_loss,
-    multi_margin_loss,
-    multilabel_margin_loss,
-    multilabel_soft_margin_loss,
-    nll_loss,
-    pinball_loss,
-    poisson_nll_loss,
-    sigmoid_cross_entropy_with_logits,
-    sigmoid_focal_loss,
-    smooth_l1_loss,
-    soft_margin_loss,
-    tweedie_loss,
-)
-from cylos.torch._modules import (
-    BCELoss,
-    BCEWithLogitsLoss,
-    CrossEntropyLoss,
-    HingeEmbeddingLoss,
-    HuberLoss,
-    KLDivLoss,
-    L1Loss,
-    LinearCrossEntropyLoss,
-    LogCoshLoss,
-    MSELoss,
-    MultiLabelMarginLoss,
-    MultiLabelSoftMarginLoss,
-    MultiMarginLoss,
-    NLLLoss,
-    PinballLoss,
-    PoissonNLLLoss,
-    SigmoidCrossEntropyWithLogitsLoss,
-    SigmoidFocalLoss,
-    SmoothL1Loss,
-    SoftMarginLoss,
-    TweedieLoss,
-)
+if _typing.TYPE_CHECKING:
+    from cylos.torch._functional import *  # noqa: F403
+    from cylos.torch._modules import *  # noqa: F403
 
-__all__ = [
-    "BCELoss",
-    "BCEWithLogitsLoss",
-    "CrossEntropyLoss",
-    "HingeEmbeddingLoss",
-    "HuberLoss",
-    "KLDivLoss",
-    "L1Loss",
-    "LinearCrossEntropyLoss",
-    "LogCoshLoss",
-    "MSELoss",
-    "MultiLabelMarginLoss",
-    "MultiLabelSoftMarginLoss",
-    "MultiMarginLoss",
-    "NLLLoss",
-    "PinballLoss",
-    "PoissonNLLLoss",
-    "SigmoidCrossEntropyWithLogitsLoss",
-    "SigmoidFocalLoss",
-    "SmoothL1Loss",
-    "SoftMarginLoss",
-    "TweedieLoss",
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "cross_entropy",
-    "hinge_embedding_loss",
-    "huber_loss",
-    "kl_div",
-    "l1_loss",
-    "linear_cross_entropy",
-    "log_cosh_loss",
-    "mse_loss",
-    "multi_margin_loss",
-    "multilabel_margin_loss",
-    "multilabel_soft_margin_loss",
-    "nll_loss",
-    "pinball_loss",
-    "poisson_nll_loss",
-    "sigmoid_cross_entropy_with_logits",
-    "sigmoid_focal_loss",
-    "smooth_l1_loss",
-    "soft_margin_loss",
-    "tweedie_loss",
-]
+    def __getattr__(name: str) -> _typing.Any:
+        """The losses that PyTorch lacks are made from their declarations."""
+else:
+    from cylos.torch._modules import MODULES as _MODULES
+
+    _PUBLIC = {each.__name__: each for m in _MODULES.values() for each in (m, m._function)}
+    globals().update(_PUBLIC)
+    __all__ = sorted(_PUBLIC)

@@ -12,7 +12,7 @@ from torch.overrides import is_tensor_like
 
 from cylos._declarations import options
 from cylos._declarations.operator import REDUCTIONS
-from cylos.torch._catalogue import Entry
+from cylos.torch._catalogue import Arguments, Entry
 
 
 class Common(TypedDict, total=False):
@@ -21,16 +21,18 @@ class Common(TypedDict, total=False):
     sample_weight: Tensor | None
     denominator: Tensor | float | np.number[Any] | np.ndarray[Any, Any] | None
     check: bool
+    reduce_axes: int | tuple[int, ...] | None
 
 
-def arguments_of(entry: Entry, own: dict[str, Any], common: Common) -> dict[str, Any]:
+def arguments_of(entry: Entry, own: Arguments, common: Common) -> Arguments:
     """Return all of the loss's arguments, in its operator's order."""
     for keyword in common:
         if keyword not in Common.__annotations__:
             raise TypeError(f"{entry.name}() got an unexpected keyword argument {keyword!r}")
     given = {**entry.defaults, **own, **common}
-    if not isinstance(given["denominator"], Tensor | None):
-        given["denominator"] = _scalar_tensor("denominator", given["denominator"])
+    for name in entry.scalars:
+        if not (given[name] is None or is_tensor_like(given[name])):
+            given[name] = _scalar_tensor(name, given[name])
     return {name: _converted(name, type_, given[name]) for name, type_ in entry.types.items()}
 
 
@@ -70,6 +72,12 @@ def _integer(name: str, value: Any) -> Any:
     return integer
 
 
+def _axes(name: str, value: Any) -> list[Any]:
+    return [
+        _integer(name, axis) for axis in (value if isinstance(value, tuple | list) else [value])
+    ]
+
+
 def _flag(name: str, value: Any) -> bool:
     return bool(value) if value is None or isinstance(value, int) else options.flag(name, value)
 
@@ -82,12 +90,14 @@ _READY: dict[str, tuple[type, ...]] = {
     "float?": (float, type(None)),
     "int": (),
     "int?": (type(None),),
+    "int[]?": (type(None),),
     "bool": (bool,),
     "str": (str,),
 }
 _CONVERSIONS: dict[str, Callable[[str, Any], Any]] = {
     "float": _real,
     "int": _integer,
+    "int[]": _axes,
     "bool": _flag,
     "str": lambda name, value: options.choice(name, value, REDUCTIONS),
 }

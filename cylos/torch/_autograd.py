@@ -7,7 +7,6 @@ passes over them in silence.
 """
 
 import math
-from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,7 +17,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import Function
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from cylos.torch._catalogue import CATALOGUE, Entry
+from cylos.torch._catalogue import CATALOGUE, Arguments, Entry, tensors_among
 from cylos.torch._memory import is_wrapper
 from cylos.torch._operators import GRAD, VALUE, VALUE_AND_GRAD, Operator, Results, unpacked
 
@@ -28,37 +27,42 @@ Gradients = tuple[Tensor | None, ...]
 class _Forward(NamedTuple):
     """What a forward pass has found."""
 
-    loss_name: str
+    entry: Entry
+    arguments: Arguments
     value: Tensor
     holder: Tensor | None  # of the gradients, if it found them too
 
 
-def _record_value(entry: Entry, keys: DispatchKeySet, *arguments: Any) -> Any:
-    operator = (VALUE_AND_GRAD if _gains_from_fusing(entry, *arguments) else VALUE)[entry.name]
-    value, *grads = operator.below_autograd(keys, *arguments)
-    holder = _Holder.record(grads, *arguments) if grads else None
-    return _Value.record(_Forward(entry.name, value, holder), *arguments)
+def _record_value(operator: Operator, keys: DispatchKeySet, arguments: Arguments) -> Any:
+    entry, tensors = operator.entry, tensors_among(arguments)
+    needed = [name for name, tensor in tensors.items() if tensor.requires_grad]
+    if needed and _gains_from_fusing(entry, arguments, needed):
+        masked = arguments | {"output_mask": [name in needed for name in entry.differentiable]}
+        value, *grads = VALUE_AND_GRAD[entry.name].below_autograd(keys, masked)
+        holder = _Holder.record(grads, *tensors.values())
+    else:
+        (value,), holder = operator.below_autograd(keys, arguments), None
+    return _Value.record(_Forward(entry, arguments, value, holder), *tensors.values())
 
 
-def _record_grad(operator: Operator, keys: DispatchKeySet, *arguments: Any) -> Any:
-    return _Grad.record(operator.below_autograd(keys, *arguments), *arguments)
+def _record_grad(operator: Operator, keys: DispatchKeySet, arguments: Arguments) -> Any:
+    results = operator.below_autograd(keys, arguments)
+    return _Grad.record(results, *tensors_among(arguments).values())
 
 
-def _gains_from_fusing(entry: Entry, batch_dims: int, *arguments: Any) -> bool:
-    """Whether to find the gradient with the value, on the guess that the incoming one is 1.
+def _gains_from_fusing(entry: Entry, arguments: Arguments, needed: list[str]) -> bool:
+    """Whether to find the gradients with the value, on the guess that the incoming one is 1.
 
     Another scalar then costs a pass, so the guess must be checked, which would stall a GPU or a
     trace. A half type would be rounded before it is scaled.
     """
-    named = dict(zip(entry.types, arguments, strict=True))
-    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
     return (
         torch.is_grad_enabled()
-        and named["reduction"] != "none"
-        and not batch_dims
-        and any(tensor.requires_grad for tensor in tensors)
-        and all(tensor.itemsize >= 4 for tensor in tensors if tensor.requires_grad)
-        and _are_readable(*tensors)
+        and arguments["reduction"] != "none"
+        and arguments["reduce_axes"] is None
+        and not arguments["batch_dims"]
+        and all(entry.has_gradient(n, arguments) and arguments[n].itemsize >= 4 for n in needed)
+        and _are_readable(*tensors_among(arguments).values())
     )
 
 
@@ -99,40 +103,34 @@ class _Holder(_ReverseOnly):
     """
 
     @staticmethod
-    def forward(ctx: Any, grads: list[Tensor], *arguments: Any) -> Tensor:
+    def forward(ctx: Any, grads: list[Tensor], *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*grads)
         return grads[0].new_empty(0)
 
 
 class _Value(_ReverseOnly):
     @staticmethod
-    def forward(ctx: Any, found: _Forward, *arguments: Any) -> Tensor:
+    def forward(ctx: Any, found: _Forward, *tensors: Tensor) -> Tensor:
         if any(ctx.needs_input_grad):
-            ctx.loss_name, ctx.holder = found.loss_name, found.holder
-            ctx.options = {i: a for i, a in enumerate(arguments) if not isinstance(a, Tensor)}
-            ctx.save_for_backward(*map(_savable, arguments))
+            entry, arguments, _, ctx.holder = found
+            ctx.loss_name, ctx.names = entry.name, list(tensors_among(arguments))
+            ctx.options = {name: a for name, a in arguments.items() if name not in ctx.names}
+            ctx.needed = list(compress(ctx.names, ctx.needs_input_grad[1:]))
+            ctx.refused = [name for name in ctx.needed if not entry.has_gradient(name, arguments)]
+            ctx.save_for_backward(*(t.clone() if t.is_inference() else t for t in tensors))
         return found.value
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         entry = CATALOGUE[ctx.loss_name]
-        names = ["batch_dims", *entry.types]
-        needed = list(compress(names, ctx.needs_input_grad[1:]))
-        for name in needed:
-            if name not in entry.differentiable:  # vmap or an export hid this from the routing
-                raise NotImplementedError(
-                    f"{name} requires grad, which cylos.torch.{entry.name} does not compute: "
-                    f"pass {name}.detach(), or use PyTorch's own loss"
-                )
-        grads = _take_held(ctx, grad_output) or _recompute(ctx, names, grad_output)
+        for name in ctx.refused:  # vmap or an export hid this from the routing
+            raise NotImplementedError(
+                f"{name} requires grad, which cylos.torch.{entry.name} does not compute: "
+                f"pass {name}.detach(), or use PyTorch's own loss"
+            )
+        grads = _take_held(ctx, grad_output) or _recompute(ctx, entry, grad_output)
         by_name = dict(zip(entry.differentiable, grads, strict=True))
-        return None, *(by_name[name] if name in needed else None for name in names)
-
-
-def _savable(argument: Any) -> Tensor | None:
-    if not isinstance(argument, Tensor):
-        return None
-    return argument.clone() if argument.is_inference() else argument
+        return None, *(by_name[name] if name in ctx.needed else None for name in ctx.names)
 
 
 def _take_held(ctx: Any, grad_output: Tensor) -> Results:
@@ -153,15 +151,16 @@ def _scale(grad: Tensor, factor: float) -> Tensor:
     return grad if factor == 1 else grad.mul_(factor)
 
 
-def _recompute(ctx: Any, names: list[str], grad_output: Tensor) -> Results:
-    saved = [ctx.options.get(i, tensor) for i, tensor in enumerate(ctx.saved_tensors)]
-    arguments = dict(zip(names, saved, strict=True)) | {"check": False}  # done on the way forward
-    return GRAD[ctx.loss_name](*arguments.values(), grad_output)
+def _recompute(ctx: Any, entry: Entry, grad_output: Tensor) -> Results:
+    arguments = ctx.options | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    arguments["check"] = False  # done on the way forward
+    mask = [name in ctx.needed for name in entry.differentiable]
+    return GRAD[entry.name](arguments | {"grad_output": grad_output, "output_mask": mask})
 
 
 class _Grad(_ReverseOnly):
     @staticmethod
-    def forward(ctx: Any, results: Results, *arguments: Any) -> Tensor | Results:
+    def forward(ctx: Any, results: Results, *tensors: Tensor) -> Tensor | Results:
         return unpacked(results)
 
     @staticmethod
@@ -169,11 +168,7 @@ class _Grad(_ReverseOnly):
         _refuse("second derivatives")
 
 
-def _register(entry: Entry) -> None:
-    VALUE[entry.name].register_autograd(partial(_record_value, entry))
-    for operator in GRAD[entry.name], VALUE_AND_GRAD[entry.name]:
-        operator.register_autograd(partial(_record_grad, operator))
-
-
-for _entry in CATALOGUE.values():
-    _register(_entry)
+for _name in CATALOGUE:
+    VALUE[_name].register_autograd(_record_value)
+    GRAD[_name].register_autograd(_record_grad)
+    VALUE_AND_GRAD[_name].register_autograd(_record_grad)

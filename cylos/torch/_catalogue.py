@@ -1,83 +1,75 @@
-"""What PyTorch has to know of each loss without running it."""
+"""What PyTorch has to know of each loss without running it, all read from its declaration."""
 
 import inspect
-from enum import Enum, auto
 from typing import Any
 
 import torch
+from torch import Tensor
 
-import cylos
-from cylos._arrays.conversion import Array
+from cylos._declarations.operator import Extent
+from cylos._losses.linear import LinearLoss
+from cylos._losses.loss import LOSSES, Loss
 from cylos.torch import _backports
 
-_SCHEMA_TYPES = {
-    Array: "Tensor",
-    Array | None: "Tensor?",
+Arguments = dict[str, Any]  # by name, in their operator's order
+
+_OPTION_TYPES = {
     bool: "bool",
     int: "int",
     int | None: "int?",
     float: "float",
     float | None: "float?",
 }
+# Exported programs pass these by position, so new ones go last.
 _COMMON_TYPES = {
     "reduction": "str",
     "sample_weight": "Tensor?",
     "denominator": "Tensor?",
     "check": "bool",
+    "reduce_axes": "int[]?",
 }
-_DIFFERENTIABLE = ("input", "linear_weight", "linear_bias")
-
-
-class Sample(Enum):
-    """What part of `input` has one unreduced loss."""
-
-    ELEMENT = auto()
-    ROW = auto()  # the last axis, which `target` has too
-    CLASSES = auto()  # the class axis, which a `target` of ids lacks
-    FEATURES = auto()  # the last axis, which a linear layer turns into classes
+_BROADCASTING = (Extent.BROADCAST, Extent.PER_ROW_OR_BROADCAST)
 
 
 class Entry:
     """A loss, its operators' arguments in order, and which of them PyTorch's namesake lacks."""
 
-    def __init__(self, loss: Any, sample: Sample, dtype_from: str) -> None:
-        self.loss, self.sample = loss, sample
-        self.name: str = loss.__name__
-        self.dtype_from = dtype_from.split()  # what PyTorch promotes to get its result's dtype
+    def __init__(self, loss: Loss[...]) -> None:
+        declaration, own = loss._declaration, inspect.signature(loss.__wrapped__).parameters
+        self.loss, self.name, self.first = loss, loss.__name__, declaration.first
+        self.core_axis, self.has_layer = declaration.core_axis, isinstance(loss, LinearLoss)
+        self.extents = {name: array.extent for name, array in declaration.arrays.items()}
+        self.positional, self.differentiable = (
+            loss._interface.positional,
+            declaration.differentiable,
+        )
+        wrt = declaration.wrt
+        self.predictions = (wrt,) if isinstance(wrt, str) else wrt
+        # These may be given as numbers.
+        self.scalars = ["denominator"]
+        self.scalars += [name for name in self.positional if self.extents[name] in _BROADCASTING]
 
-        *own, _ = inspect.signature(loss._interface.definition).parameters.values()
-        self.types = {p.name: _SCHEMA_TYPES[p.annotation] for p in own} | _COMMON_TYPES
-        self.defaults = {p.name: p.default for p in inspect.signature(loss).parameters.values()}
+        types = {name: "Tensor" if name in self.positional else "Tensor?" for name in self.extents}
+        types |= {name: _OPTION_TYPES[own[name].annotation] for name in declaration.options}
+        self.types = {name: types[name] for name in own if name in types} | _COMMON_TYPES
+        self.defaults = {p.name: p.default for p in loss.__signature__.parameters.values()}
         self.tensors = [name for name, type_ in self.types.items() if type_.startswith("Tensor")]
-        self.differentiable = [name for name in self.types if name in _DIFFERENTIABLE]
 
         library = _backports if self.name in _backports.__all__ else torch.nn.functional
         self.counterpart: Any = getattr(library, self.name, None)
         shared = inspect.signature(self.counterpart).parameters if self.counterpart else ()
         self.extras = tuple(name for name in self.types if name not in shared)
 
+    def has_gradient(self, name: str, arguments: Arguments) -> bool:
+        """A target that may hold class ids has one only as probabilities."""
+        return name in self.differentiable and (
+            self.extents[name] is not Extent.IDS_OR_PROBABILITIES
+            or arguments[name].ndim == arguments[self.first].ndim
+        )
 
-_ENTRIES = [
-    Entry(cylos.mse_loss, Sample.ELEMENT, "input target weight"),
-    Entry(cylos.l1_loss, Sample.ELEMENT, "input target weight"),
-    Entry(cylos.huber_loss, Sample.ELEMENT, "input weight"),
-    Entry(cylos.smooth_l1_loss, Sample.ELEMENT, "input target"),
-    Entry(cylos.log_cosh_loss, Sample.ELEMENT, "input target"),
-    Entry(cylos.pinball_loss, Sample.ELEMENT, "input target"),
-    Entry(cylos.poisson_nll_loss, Sample.ELEMENT, "input target"),
-    Entry(cylos.tweedie_loss, Sample.ELEMENT, "input target"),
-    Entry(cylos.kl_div, Sample.ELEMENT, "input target"),
-    Entry(cylos.binary_cross_entropy, Sample.ELEMENT, "input"),
-    Entry(cylos.binary_cross_entropy_with_logits, Sample.ELEMENT, "target"),
-    Entry(cylos.sigmoid_focal_loss, Sample.ELEMENT, "input target"),
-    Entry(cylos.soft_margin_loss, Sample.ELEMENT, "input"),
-    Entry(cylos.hinge_embedding_loss, Sample.ELEMENT, "input"),
-    Entry(cylos.sigmoid_cross_entropy_with_logits, Sample.ROW, "input target weight"),
-    Entry(cylos.multilabel_soft_margin_loss, Sample.ROW, "input target weight"),
-    Entry(cylos.multilabel_margin_loss, Sample.ROW, "input"),
-    Entry(cylos.multi_margin_loss, Sample.CLASSES, "input"),
-    Entry(cylos.nll_loss, Sample.CLASSES, "input"),
-    Entry(cylos.cross_entropy, Sample.CLASSES, "input target weight"),
-    Entry(cylos.linear_cross_entropy, Sample.FEATURES, "input target weight"),
-]
-CATALOGUE = {entry.name: entry for entry in _ENTRIES}
+
+def tensors_among(arguments: Arguments) -> dict[str, Tensor]:
+    return {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+
+
+CATALOGUE = {name: Entry(loss) for name, loss in LOSSES.items()}

@@ -1,13 +1,20 @@
-"""The losses, with the signatures of `torch.nn.functional` and then cylos's own keywords."""
+"""The losses, with the signatures of `torch.nn.functional` and then cylos's own keywords.
 
+A loss that PyTorch lacks is not written here: its function follows from its declaration.
+"""
+
+import inspect
 import warnings
+from types import FunctionType
 from typing import Unpack
 
 from torch import Tensor, fx
 
 from cylos.torch._arguments import Common
 from cylos.torch._backports import LinearCrossEntropyOptions
+from cylos.torch._catalogue import CATALOGUE, Entry
 from cylos.torch._routing import evaluate
+from cylos.torch._source import compile_function
 
 fx.wrap("evaluate")  # a symbolic trace records the call, which is routed when it has real tensors
 
@@ -33,7 +40,7 @@ def mse_loss(
 ) -> Tensor:
     """Squared error."""
     reduction = _resolved(size_average, reduce, reduction)
-    return evaluate("mse_loss", input, target, common, reduction=reduction, weight=weight)
+    return evaluate("mse_loss", common, input, target, reduction=reduction, weight=weight)
 
 
 def l1_loss(
@@ -47,7 +54,7 @@ def l1_loss(
 ) -> Tensor:
     """Absolute error."""
     reduction = _resolved(size_average, reduce, reduction)
-    return evaluate("l1_loss", input, target, common, reduction=reduction, weight=weight)
+    return evaluate("l1_loss", common, input, target, reduction=reduction, weight=weight)
 
 
 def huber_loss(
@@ -60,7 +67,7 @@ def huber_loss(
 ) -> Tensor:
     """Squared error within `delta` of the target, and linear beyond."""
     return evaluate(
-        "huber_loss", input, target, common, reduction=reduction, delta=delta, weight=weight
+        "huber_loss", common, input, target, reduction=reduction, delta=delta, weight=weight
     )
 
 
@@ -75,26 +82,7 @@ def smooth_l1_loss(
 ) -> Tensor:
     """Huber loss with a delta of `beta`, divided by `beta`."""
     reduction = _resolved(size_average, reduce, reduction)
-    return evaluate("smooth_l1_loss", input, target, common, reduction=reduction, beta=beta)
-
-
-def log_cosh_loss(
-    input: Tensor, target: Tensor, *, reduction: str = "mean", **common: Unpack[Common]
-) -> Tensor:
-    """The logarithm of the error's hyperbolic cosine."""
-    return evaluate("log_cosh_loss", input, target, common, reduction=reduction)
-
-
-def pinball_loss(
-    input: Tensor,
-    target: Tensor,
-    *,
-    quantile: float = 0.5,
-    reduction: str = "mean",
-    **common: Unpack[Common],
-) -> Tensor:
-    """Absolute error, tilted so that its minimum is at `quantile`."""
-    return evaluate("pinball_loss", input, target, common, quantile=quantile, reduction=reduction)
+    return evaluate("smooth_l1_loss", common, input, target, reduction=reduction, beta=beta)
 
 
 def poisson_nll_loss(
@@ -112,9 +100,9 @@ def poisson_nll_loss(
     reduction = _resolved(size_average, reduce, reduction)
     return evaluate(
         "poisson_nll_loss",
+        common,
         input,
         target,
-        common,
         log_input=log_input,
         full=full,
         eps=eps,
@@ -122,16 +110,19 @@ def poisson_nll_loss(
     )
 
 
-def tweedie_loss(
+def gaussian_nll_loss(
     input: Tensor,
     target: Tensor,
-    *,
-    power: float = 1.5,
+    var: Tensor | float,
+    full: bool = False,
+    eps: float = 1e-6,
     reduction: str = "mean",
     **common: Unpack[Common],
 ) -> Tensor:
-    """Half the Tweedie deviance of the targets from the means exp(input)."""
-    return evaluate("tweedie_loss", input, target, common, power=power, reduction=reduction)
+    """Negative log-likelihood of the targets under Gaussians of means `input`."""
+    return evaluate(
+        "gaussian_nll_loss", common, input, target, var, full=full, eps=eps, reduction=reduction
+    )
 
 
 def kl_div(
@@ -145,7 +136,7 @@ def kl_div(
 ) -> Tensor:
     """Kullback-Leibler divergence of log-probabilities from `target`."""
     reduction = _resolved(size_average, reduce, reduction)
-    return evaluate("kl_div", input, target, common, reduction=reduction, log_target=log_target)
+    return evaluate("kl_div", common, input, target, reduction=reduction, log_target=log_target)
 
 
 def binary_cross_entropy(
@@ -160,7 +151,7 @@ def binary_cross_entropy(
     """Binary cross-entropy of probabilities."""
     reduction = _resolved(size_average, reduce, reduction)
     return evaluate(
-        "binary_cross_entropy", input, target, common, weight=weight, reduction=reduction
+        "binary_cross_entropy", common, input, target, weight=weight, reduction=reduction
     )
 
 
@@ -180,28 +171,13 @@ def binary_cross_entropy_with_logits(
     reduction = _resolved(size_average, reduce, reduction)
     return evaluate(
         "binary_cross_entropy_with_logits",
+        common,
         input,
         target,
-        common,
         weight=weight,
         reduction=reduction,
         pos_weight=pos_weight,
         label_smoothing=label_smoothing,
-    )
-
-
-def sigmoid_focal_loss(
-    input: Tensor,
-    target: Tensor,
-    *,
-    alpha: float | None = 0.25,
-    gamma: float = 2.0,
-    reduction: str = "mean",
-    **common: Unpack[Common],
-) -> Tensor:
-    """Binary cross-entropy of logits that discounts easy samples."""
-    return evaluate(
-        "sigmoid_focal_loss", input, target, common, alpha=alpha, gamma=gamma, reduction=reduction
     )
 
 
@@ -215,7 +191,7 @@ def soft_margin_loss(
 ) -> Tensor:
     """Logistic loss, for targets of -1 and 1."""
     reduction = _resolved(size_average, reduce, reduction)
-    return evaluate("soft_margin_loss", input, target, common, reduction=reduction)
+    return evaluate("soft_margin_loss", common, input, target, reduction=reduction)
 
 
 def hinge_embedding_loss(
@@ -230,30 +206,7 @@ def hinge_embedding_loss(
     """A distance where the target is 1, and its shortfall from `margin` where it is -1."""
     reduction = _resolved(size_average, reduce, reduction)
     return evaluate(
-        "hinge_embedding_loss", input, target, common, margin=margin, reduction=reduction
-    )
-
-
-def sigmoid_cross_entropy_with_logits(
-    input: Tensor,
-    target: Tensor,
-    *,
-    log_D_trick: bool = False,
-    unjoined_lr_loss: bool = False,
-    weight: Tensor | None = None,
-    reduction: str = "none",
-    **common: Unpack[Common],
-) -> Tensor:
-    """Caffe2's sigmoid cross-entropy, averaged over the last axis."""
-    return evaluate(
-        "sigmoid_cross_entropy_with_logits",
-        input,
-        target,
-        common,
-        log_D_trick=log_D_trick,
-        unjoined_lr_loss=unjoined_lr_loss,
-        weight=weight,
-        reduction=reduction,
+        "hinge_embedding_loss", common, input, target, margin=margin, reduction=reduction
     )
 
 
@@ -269,7 +222,7 @@ def multilabel_soft_margin_loss(
     """Binary cross-entropy of logits, averaged over the last axis."""
     reduction = _resolved(size_average, reduce, reduction)
     return evaluate(
-        "multilabel_soft_margin_loss", input, target, common, weight=weight, reduction=reduction
+        "multilabel_soft_margin_loss", common, input, target, weight=weight, reduction=reduction
     )
 
 
@@ -283,7 +236,7 @@ def multilabel_margin_loss(
 ) -> Tensor:
     """Hinge loss of each listed class against each unlisted one."""
     reduction = _resolved(size_average, reduce, reduction)
-    return evaluate("multilabel_margin_loss", input, target, common, reduction=reduction)
+    return evaluate("multilabel_margin_loss", common, input, target, reduction=reduction)
 
 
 def multi_margin_loss(
@@ -301,9 +254,9 @@ def multi_margin_loss(
     reduction = _resolved(size_average, reduce, reduction)
     return evaluate(
         "multi_margin_loss",
+        common,
         input,
         target,
-        common,
         p=p,
         margin=margin,
         weight=weight,
@@ -327,9 +280,9 @@ def nll_loss(
     reduction = _resolved(size_average, reduce, reduction)
     return evaluate(
         "nll_loss",
+        common,
         input,
         target,
-        common,
         weight=weight,
         ignore_index=ignore_index,
         reduction=reduction,
@@ -356,9 +309,9 @@ def cross_entropy(
     reduction = _resolved(size_average, reduce, reduction)
     return evaluate(
         "cross_entropy",
+        common,
         input,
         target,
-        common,
         weight=weight,
         ignore_index=ignore_index,
         reduction=reduction,
@@ -390,10 +343,10 @@ def linear_cross_entropy(
     """
     return evaluate(
         "linear_cross_entropy",
-        input,
-        target,
         common,
-        linear_weight=linear_weight,
+        input,
+        linear_weight,
+        target,
         linear_bias=linear_bias,
         weight=weight,
         reduction=reduction,
@@ -403,3 +356,21 @@ def linear_cross_entropy(
         softcap=softcap,
         **({} if ignore_index is None else {"ignore_index": ignore_index}),
     )
+
+
+def _declared(entry: Entry) -> FunctionType:
+    """Return a function with the arrays and the options that the loss has on NumPy's arrays."""
+    definition = entry.loss.__wrapped__
+    options = [*(definition.__kwdefaults__ or ()), "reduction"]
+    passed = ", ".join([*entry.positional, *(f"{name}={name}" for name in options)])
+    parameters, result = (
+        [*entry.positional, "*", *options],
+        f"evaluate({entry.name!r}, common, {passed})",
+    )
+    function = compile_function(globals(), entry.name, parameters, result)
+    function.__kwdefaults__ = {name: entry.defaults[name] for name in options}
+    function.__doc__ = (inspect.getdoc(definition) or "").partition("Examples\n")[0].rstrip()
+    return function
+
+
+globals().update({n: _declared(entry) for n, entry in CATALOGUE.items() if n not in globals()})

@@ -1,21 +1,30 @@
 # mypy: allow-subclassing-any
-"""The losses as modules. Those with a namesake in `torch.nn` extend it, and take its options."""
+"""The losses as modules. Those with a namesake in `torch.nn` extend it, and take its options.
+
+A loss that PyTorch lacks is not written here: its module follows from its function.
+"""
 
 import inspect
 from collections.abc import Callable
+from inspect import Parameter
 from typing import Any, ClassVar, Unpack
 
 from torch import Tensor, fx, nn
 
 from cylos.torch import _backports, _functional
 from cylos.torch._arguments import Common
+from cylos.torch._catalogue import CATALOGUE
+from cylos.torch._source import compile_function
+
+MODULES: dict[str, type["_Loss"]] = {}  # by their functions' names
 
 _FOLDED_INTO_REDUCTION = ("size_average", "reduce")
+_REDUCE_AXES = Parameter("reduce_axes", Parameter.KEYWORD_ONLY, default=None)
 
 
-def _call(
-    name: str, tensors: tuple[Tensor, ...], options: dict[str, Any], common: Common
-) -> Tensor:
+def _call(name: str, tensors: tuple[Any, ...], options: dict[str, Any], common: Common) -> Tensor:
+    if "reduce_axes" in common:  # the call's overrides the constructor's
+        options = {key: value for key, value in options.items() if key != "reduce_axes"}
     loss: Tensor = getattr(_functional, name)(*tensors, **options, **common)
     return loss
 
@@ -24,27 +33,61 @@ fx.wrap("_call")  # a symbolic trace of the module itself cannot unpack its keyw
 
 
 class _Loss(nn.Module):
-    """Calls a function with the options that the constructor keeps, and no other attributes."""
+    """Calls a function with the options that the constructor keeps, and no other attributes.
+
+    The constructor is that of the namesake, if any, plus the keywords that the function adds.
+    """
 
     _function: ClassVar[Callable[..., Tensor]]
     _options: ClassVar[tuple[str, ...]]
+    _added: ClassVar[dict[str, Any]]  # with their defaults
+    reduce_axes: int | tuple[int, ...] | None = None  # which modules pickled by version 0.1 lack
 
     def __init_subclass__(cls, function: Callable[..., Tensor] | None = None, **rest: Any) -> None:
         super().__init_subclass__(**rest)
-        if function is not None:
-            cls._function = staticmethod(function)
-            constructors = [vars(c)["__init__"] for c in cls.__mro__ if "__init__" in vars(c)]
-            taken = {p for init in constructors for p in inspect.signature(init).parameters}
-            kept = taken.difference(_FOLDED_INTO_REDUCTION)
-            cls._options = tuple(p for p in inspect.signature(function).parameters if p in kept)
-            cls.__doc__ = function.__doc__
+        if function is None:
+            return
+        entry, namesakes = CATALOGUE[function.__name__], cls.__bases__[1:]
+        MODULES[entry.name], cls._function, cls.__doc__ = (
+            cls,
+            staticmethod(function),
+            function.__doc__,
+        )
+        theirs = {n: p for c in namesakes for n, p in inspect.signature(c).parameters.items()}
+        ours = [*inspect.signature(function).parameters.values(), _REDUCE_AXES]
+        ours = [p for p in ours if p.name not in (*entry.differentiable, *_FOLDED_INTO_REDUCTION)]
+        added = [p for p in ours if p.kind is p.KEYWORD_ONLY and p.name not in theirs]
+        cls._added = {p.name: p.default for p in added}
+        cls._options = (*(p.name for p in ours if p.name in theirs), *cls._added)
+        cls.__init__ = _constructor([*theirs.values(), *added])  # type: ignore[method-assign]
+        if "forward" not in vars(cls):
+            call = f"self._evaluate(({', '.join(entry.positional)},), common)"
+            name, parameters = f"{cls.__name__}.forward", ["self", *entry.positional]
+            cls.forward = compile_function(globals(), name, parameters, call)
 
-    def forward(self, input: Tensor, target: Tensor, **common: Unpack[Common]) -> Tensor:
-        return self._evaluate((input, target), common)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kind = type(self)
+        super().__init__(*args, **{k: v for k, v in kwargs.items() if k not in kind._added})
+        for name, default in kind._added.items():
+            if name in CATALOGUE[kind._function.__name__].tensors:
+                self.register_buffer(name, kwargs.get(name, default))
+            else:
+                setattr(self, name, kwargs.get(name, default))
 
     def _evaluate(self, tensors: tuple[Tensor, ...], common: Common, **options: Any) -> Tensor:
         options |= {name: getattr(self, name) for name in type(self)._options}
         return _call(type(self)._function.__name__, tensors, options, common)
+
+
+def _constructor(parameters: list[Parameter]) -> Any:
+    """A signature on the class itself would also hide those of users' subclasses."""
+
+    def __init__(self: _Loss, *args: Any, **kwargs: Any) -> None:
+        _Loss.__init__(self, *args, **kwargs)
+
+    instance = Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)
+    vars(__init__)["__signature__"] = inspect.Signature([instance, *parameters])
+    return __init__
 
 
 class MSELoss(_Loss, nn.MSELoss, function=_functional.mse_loss):
@@ -64,6 +107,10 @@ class SmoothL1Loss(_Loss, nn.SmoothL1Loss, function=_functional.smooth_l1_loss):
 
 
 class PoissonNLLLoss(_Loss, nn.PoissonNLLLoss, function=_functional.poisson_nll_loss):
+    pass
+
+
+class GaussianNLLLoss(_Loss, nn.GaussianNLLLoss, function=_functional.gaussian_nll_loss):
     pass
 
 
@@ -102,39 +149,20 @@ class MultiMarginLoss(_Loss, nn.MultiMarginLoss, function=_functional.multi_marg
 class BCEWithLogitsLoss(
     _Loss, nn.BCEWithLogitsLoss, function=_functional.binary_cross_entropy_with_logits
 ):
-    def __init__(self, *args: Any, label_smoothing: float = 0.0, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.label_smoothing = label_smoothing
+    pass
 
 
 class NLLLoss(_Loss, nn.NLLLoss, function=_functional.nll_loss):
-    def __init__(self, *args: Any, axis: int | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.axis = axis
+    pass
 
 
 class CrossEntropyLoss(_Loss, nn.CrossEntropyLoss, function=_functional.cross_entropy):
-    def __init__(
-        self,
-        *args: Any,
-        axis: int | None = None,
-        z_loss: float = 0.0,
-        softcap: float | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self.axis, self.z_loss, self.softcap = axis, z_loss, softcap
+    pass
 
 
 class LinearCrossEntropyLoss(
     _Loss, _backports.LinearCrossEntropyLoss, function=_functional.linear_cross_entropy
 ):
-    def __init__(
-        self, *args: Any, z_loss: float = 0.0, softcap: float | None = None, **kwargs: Any
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self.z_loss, self.softcap = z_loss, softcap
-
     def forward(self, input: Tensor, target: Tensor, **common: Unpack[Common]) -> Tensor:
         layer, logits = self.linear, (self.num_classes, *self.out_features)
         weight = layer.weight.reshape(*logits, layer.in_features)
@@ -142,44 +170,6 @@ class LinearCrossEntropyLoss(
         return self._evaluate((input, weight, target), common, linear_bias=bias)
 
 
-class LogCoshLoss(_Loss, function=_functional.log_cosh_loss):
-    def __init__(self, *, reduction: str = "mean") -> None:
-        super().__init__()
-        self.reduction = reduction
-
-
-class PinballLoss(_Loss, function=_functional.pinball_loss):
-    def __init__(self, *, quantile: float = 0.5, reduction: str = "mean") -> None:
-        super().__init__()
-        self.quantile, self.reduction = quantile, reduction
-
-
-class TweedieLoss(_Loss, function=_functional.tweedie_loss):
-    def __init__(self, *, power: float = 1.5, reduction: str = "mean") -> None:
-        super().__init__()
-        self.power, self.reduction = power, reduction
-
-
-class SigmoidFocalLoss(_Loss, function=_functional.sigmoid_focal_loss):
-    def __init__(
-        self, *, alpha: float | None = 0.25, gamma: float = 2.0, reduction: str = "mean"
-    ) -> None:
-        super().__init__()
-        self.alpha, self.gamma, self.reduction = alpha, gamma, reduction
-
-
-class SigmoidCrossEntropyWithLogitsLoss(
-    _Loss, function=_functional.sigmoid_cross_entropy_with_logits
-):
-    def __init__(
-        self,
-        *,
-        log_D_trick: bool = False,
-        unjoined_lr_loss: bool = False,
-        weight: Tensor | None = None,
-        reduction: str = "none",
-    ) -> None:
-        super().__init__()
-        self.log_D_trick, self.unjoined_lr_loss = log_D_trick, unjoined_lr_loss
-        self.register_buffer("weight", weight)
-        self.reduction = reduction
+for _name in CATALOGUE.keys() - MODULES.keys():
+    _title = "".join(word.capitalize() for word in _name.split("_")).removesuffix("Loss") + "Loss"
+    globals()[_title] = type(_title, (_Loss,), {}, function=getattr(_functional, _name))

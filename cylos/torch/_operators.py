@@ -2,11 +2,13 @@
 """Each loss's three methods as `torch.library` operators, which tracing sees as opaque.
 
 An operator takes `batch_dims` and then the loss's arguments. Every tensor starts with that many
-batch axes, which is how `vmap` stays one kernel call.
+batch axes, which is how `vmap` stays one kernel call. A gradient method has a result for each
+differentiable array, which is empty unless `output_mask` selects it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import compress, zip_longest
 from typing import Any
 
 import torch
@@ -14,7 +16,8 @@ from torch import Tensor
 from torch._C import DispatchKeySet
 
 import cylos
-from cylos.torch._catalogue import CATALOGUE, Entry, Sample
+from cylos._declarations.operator import CoreAxis
+from cylos.torch._catalogue import CATALOGUE, Arguments, Entry, tensors_among
 from cylos.torch._memory import adopt, allocate, array_of, on_current_stream
 
 Results = tuple[Tensor, ...]
@@ -23,86 +26,130 @@ _LIBRARY = torch.library.Library("cylos", "FRAGMENT")
 # Unsafe, since checks wait for the device, and scratch memory is CuPy's.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 _META = torch.device("meta")
+_METHOD_TYPES = {
+    "__call__": {},
+    "grad": {"grad_output": "Tensor", "output_mask": "bool[]"},
+    "value_and_grad": {"output_mask": "bool[]"},
+}
 
 
 class Operator:
-    """One method of one loss. Gradient methods take `grad_output` last."""
+    """One method of one loss."""
 
     def __init__(self, entry: Entry, method: str) -> None:
-        self._entry, self._method = entry, method
-        self._has_value, self._has_grad = method != "grad", method != "__call__"
-        self._types = entry.types | ({"grad_output": "Tensor"} if method == "grad" else {})
-        parameters = ", ".join(f"{type} {name}" for name, type in self._types.items())
-        results = ["Tensor"] * (self._has_value + self._has_grad * len(entry.differentiable))
-        name = f"{entry.name}_{method}".removesuffix("___call__")
-        _LIBRARY.define(
-            f"{name}(int batch_dims, {parameters}) -> ({', '.join(results)})", tags=_TAGS
-        )
-        self.op = getattr(torch.ops.cylos, name).default
-        kernel = torch.compiler.disable(lambda *arguments: unpacked(self._run(*arguments)))
+        self.entry, self._method, self._has_value = entry, method, method != "grad"
+        self._types = {"batch_dims": "int"} | entry.types | _METHOD_TYPES[method]
+        if method == "__call__":
+            self.op = _define(entry.name, self._types, 1)
+        else:
+            results = self._has_value + len(entry.differentiable)
+            self.op = _define(f"{entry.name}_{method}.masked", self._types, results)
+            self._define_unmasked()
+        kernel = torch.compiler.disable(lambda *given: unpacked(self._run(self._named(given))))
         for backend in "CPU", "CUDA":
             _LIBRARY.impl(self.op, kernel, backend)
         torch.library.register_fake(self.op, self._fake, lib=_LIBRARY)
         torch.library.register_vmap(self.op, self._vmap, lib=_LIBRARY)
 
-    def __call__(self, *arguments: Any) -> Results:
-        return _packed(self.op(*arguments))
+    def __call__(self, arguments: Arguments) -> Results:
+        return _packed(self.op(*map(arguments.get, self._types)))
 
-    def register_autograd(self, kernel: Callable[..., Any]) -> None:
-        """The kernel takes the dispatch keys, and then the operator's arguments."""
-        _LIBRARY.impl(self.op, torch.compiler.disable(kernel), "Autograd", with_keyset=True)
+    def register_autograd(self, record: Callable[..., Any]) -> None:
+        """`record` takes this operator, the dispatch keys and the arguments by name."""
+        kernel = torch.compiler.disable(lambda keys, *given: record(self, keys, self._named(given)))
+        _LIBRARY.impl(self.op, kernel, "Autograd", with_keyset=True)
 
-    def below_autograd(self, keys: DispatchKeySet, *arguments: Any) -> Results:
+    def below_autograd(self, keys: DispatchKeySet, arguments: Arguments) -> Results:
+        keys &= torch._C._after_autograd_keyset
         with torch._C._AutoDispatchBelowAutograd():
-            return _packed(self.op.redispatch(keys & torch._C._after_autograd_keyset, *arguments))
+            return _packed(self.op.redispatch(keys, *map(arguments.get, self._types)))
 
-    def _fake(self, batch_dims: int, *arguments: Any) -> Tensor | Results:
-        named = dict(zip(self._types, arguments, strict=True))
-        return unpacked(self._blanks(batch_dims, named, named["input"].device))
+    def _define_unmasked(self) -> None:
+        """Programs that version 0.1 exported call this overload, for the default gradients."""
+        entry = self.entry
+        types = {n: t for n, t in self._types.items() if n not in ("reduce_axes", "output_mask")}
+        kept = [True] * self._has_value + [n in entry.predictions for n in entry.differentiable]
 
-    def _vmap(self, info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Any, int]:
-        return self.op(*_with_batch_axis(info.batch_size, in_dims, *arguments)), 0
+        def kernel(*given: Any) -> Tensor | Results:
+            arguments = dict(zip(types, given, strict=True), output_mask=kept[self._has_value :])
+            return unpacked(tuple(compress(self(arguments), kept)))
 
-    def _blanks(self, batch_dims: int, named: dict[str, Any], device: torch.device) -> Results:
+        op = _define(f"{entry.name}_{self._method}", types, sum(kept))
+        _LIBRARY.impl(op, kernel, "CompositeImplicitAutograd")
+
+    def _named(self, given: Sequence[Any]) -> Arguments:
+        """The dispatcher leaves out last arguments that have their default, which is None."""
+        return dict(zip_longest(self._types, given))
+
+    def _fake(self, *given: Any) -> Tensor | Results:
+        arguments = self._named(given)
+        return unpacked(self._blanks(arguments, arguments[self.entry.first].device))
+
+    def _vmap(self, info: Any, in_dims: Sequence[Any], *given: Any) -> tuple[Any, int]:
+        return self.op(*_with_batch_axis(info.batch_size, in_dims, *given)), 0
+
+    def _wanted(self, arguments: Arguments) -> dict[str, bool]:
+        """Return whether to compute each gradient that the schema has."""
+        mask = zip(self.entry.differentiable, arguments.get("output_mask", ()), strict=False)
+        return {name: is_set and arguments[name] is not None for name, is_set in mask}
+
+    def _blanks(self, arguments: Arguments, device: torch.device) -> Results:
         """Lay out the results. Real calls start here too, so traced strides are the real ones."""
-        value = [_blank_value(self._entry, batch_dims, named, device)] if self._has_value else []
-        sources = [named[name] for name in self._entry.differentiable if self._has_grad]
-        return (*value, *(_blank_grad(s, batch_dims, named["input"], device) for s in sources))
+        first = arguments[self.entry.first]
+        value = [_blank_value(self.entry, arguments, device)] if self._has_value else []
+        grads = [
+            torch.empty_like(arguments[name], device=device)
+            if is_wanted
+            else first.new_empty((*first.shape[: arguments["batch_dims"]], 0), device=device)
+            for name, is_wanted in self._wanted(arguments).items()
+        ]
+        return (*value, *grads)
 
-    def _run(self, batch_dims: int, *arguments: Any) -> Results:
-        named = dict(zip(self._types, arguments, strict=True))
-        layouts, device = self._blanks(batch_dims, named, _META), named["input"].device
-        if not (batch_dims and self._entry.sample is Sample.FEATURES):
-            with on_current_stream(device):
-                return self._compute(layouts, device, batch_dims, named)
-        results = tuple(allocate(layout, device) for layout in layouts)
-        for i in range(len(named["input"])):  # cylos.vmap does not take a linear layer
-            example = [a[i] if isinstance(a, Tensor) else a for a in arguments]
-            for result, part in zip(results, self._run(batch_dims - 1, *example), strict=True):
+    def _run(self, arguments: Arguments) -> Results:
+        layouts, first = self._blanks(arguments, _META), arguments[self.entry.first]
+        if not (arguments["batch_dims"] and self.entry.has_layer):
+            with on_current_stream(first.device):
+                return self._compute(layouts, first.device, arguments)
+        results = tuple(allocate(layout, first.device) for layout in layouts)
+        for i in range(len(first)):  # cylos.vmap does not take a linear layer
+            example = {name: tensor[i] for name, tensor in tensors_among(arguments).items()}
+            parts = self._run(arguments | example | {"batch_dims": arguments["batch_dims"] - 1})
+            for result, part in zip(results, parts, strict=True):
                 result[i] = part
         return results
 
-    def _compute(
-        self, layouts: Results, device: torch.device, batch_dims: int, named: dict[str, Any]
-    ) -> Results:
-        arrays = {name: array_of(name, a) for name, a in named.items() if isinstance(a, Tensor)}
-        method = getattr(_over_batch(self._entry, tuple(arrays), batch_dims), self._method)
-        outs = []
-        if "out" in self._entry.defaults and (self._has_grad or named["reduction"] == "none"):
-            layouts, outs = layouts[:-1], [allocate(layouts[-1], device)]
-            arrays["out"] = array_of("out", outs[0])
-        returned = _flattened(method(**named | arrays))
-        others = [
-            allocate(layout, device) if array is None else adopt(layout, device, array)
-            for layout, array in zip(layouts, returned, strict=False)  # all but `out`
-        ]
-        return (*others, *outs)
+    def _compute(self, layouts: Results, device: torch.device, arguments: Arguments) -> Results:
+        arrays = {name: array_of(name, tensor) for name, tensor in tensors_among(arguments).items()}
+        loss = _over_batch(self.entry, tuple(arrays), arguments["batch_dims"])
+        keywords = {name: arguments[name] for name in self.entry.types} | arrays
+        takes_out, wanted = "out" in self.entry.defaults, self._wanted(arguments)
+        if not wanted:
+            if not (takes_out and arguments["reduction"] == "none"):
+                return (adopt(layouts[0], device, loss(**keywords)),)
+            losses = allocate(layouts[0], device)
+            loss(**keywords, out=array_of("out", losses))
+            return (losses,)
+
+        blanks = dict(zip(wanted, layouts[self._has_value :], strict=True))
+        grads = {n: allocate(b, device) for n, b in blanks.items() if takes_out or not wanted[n]}
+        wrt = keywords["wrt"] = tuple(filter(wanted.get, wanted))
+        if takes_out:
+            keywords["out"] = tuple(array_of("out", grads[name]) for name in wrt)
+        returned, value = getattr(loss, self._method)(**keywords), []
+        if self._has_value:
+            value, returned = [adopt(layouts[0], device, returned[0])], returned[1]
+        if not takes_out:
+            grads |= {n: adopt(blanks[n], device, a) for n, a in zip(wrt, returned, strict=True)}
+        return (*value, *(grads[name] for name in wanted))
 
 
-def _flattened(returned: Any) -> list[Any]:
-    if not isinstance(returned, tuple):
-        return [returned]
-    return [array for part in returned for array in _flattened(part)]
+def _define(name: str, types: Mapping[str, str], results: int) -> Any:
+    parameters = ", ".join(f"{type_} {parameter}" for parameter, type_ in types.items())
+    if parameters.endswith("reduce_axes"):  # which programs that version 0.1 exported lack
+        parameters += "=None"
+    _LIBRARY.define(f"{name}({parameters}) -> ({', '.join(['Tensor'] * results)})", tags=_TAGS)
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.cylos, packet), overload or "default")
 
 
 def _packed(results: Tensor | Sequence[Tensor]) -> Results:
@@ -113,27 +160,21 @@ def unpacked(results: Results) -> Tensor | Results:
     return results[0] if len(results) == 1 else results
 
 
-def _blank_value(
-    entry: Entry, batch_dims: int, named: dict[str, Any], device: torch.device
-) -> Tensor:
-    input: Tensor = named["input"]
-    batch, shape = input.shape[:batch_dims], list(input.shape[batch_dims:])
-    if named["reduction"] != "none":
-        return input.new_empty(batch, dtype=torch.float64, device=device)
-    dtype = torch.promote_types(input.dtype, torch.float32)
-    if entry.sample is Sample.ELEMENT:
-        return torch.empty_like(input, dtype=dtype, device=device)
-    if shape:  # an axis out of range is for the loss to report
-        del shape[named.get("axis", -1) % len(shape)]
-    return input.new_empty((*batch, *shape), dtype=dtype, device=device)
-
-
-def _blank_grad(
-    source: Tensor | None, batch_dims: int, input: Tensor, device: torch.device
-) -> Tensor:
-    if source is None:  # an absent bias, for which the schema still has a result
-        return input.new_empty((*input.shape[:batch_dims], 0), device=device)
-    return torch.empty_like(source, device=device)
+def _blank_value(entry: Entry, arguments: Arguments, device: torch.device) -> Tensor:
+    """An axis out of range is for the loss to report."""
+    first: Tensor = arguments[entry.first]
+    batch_dims, reduced = arguments["batch_dims"], arguments["reduce_axes"]
+    batch, shape = first.shape[:batch_dims], list(first.shape[batch_dims:])
+    if shape and entry.core_axis is not CoreAxis.NONE:
+        del shape[arguments.get("axis", -1) % len(shape)]
+    if arguments["reduction"] != "none":
+        axes = () if reduced is None else enumerate(shape)
+        kept = [n for axis, n in axes if axis not in reduced and axis - len(shape) not in reduced]
+        return first.new_empty((*batch, *kept), dtype=torch.float64, device=device)
+    dtype = torch.promote_types(first.dtype, torch.float32)
+    if entry.core_axis is CoreAxis.NONE:
+        return torch.empty_like(first, dtype=dtype, device=device)
+    return first.new_empty((*batch, *shape), dtype=dtype, device=device)
 
 
 @cache
@@ -144,9 +185,9 @@ def _over_batch(entry: Entry, tensors: tuple[str, ...], batch_dims: int) -> Any:
     return loss
 
 
-def _with_batch_axis(size: int, in_dims: Sequence[int | None], *arguments: Any) -> list[Any]:
+def _with_batch_axis(size: int, in_dims: Sequence[Any], *arguments: Any) -> list[Any]:
     """Return an operator's arguments with one more batch axis. Shared tensors are not copied."""
-    batch_dims, input, *_ = arguments
+    batch_dims, first, *_ = arguments
 
     def batched(argument: Any, dim: int | None) -> Any:
         if not isinstance(argument, Tensor):
@@ -154,7 +195,7 @@ def _with_batch_axis(size: int, in_dims: Sequence[int | None], *arguments: Any) 
         if dim is not None:
             return argument.movedim(dim, 0)
         if argument.ndim == 0:  # it may be on the host, which only a scalar can
-            argument = argument.to(input.device)
+            argument = argument.to(first.device)
         return argument.expand(size, *argument.shape)
 
     return [batch_dims + 1, *map(batched, arguments[1:], in_dims[1:])]
@@ -164,4 +205,4 @@ def _for_each_loss(method: str) -> dict[str, Operator]:
     return {name: Operator(entry, method) for name, entry in CATALOGUE.items()}
 
 
-VALUE, GRAD, VALUE_AND_GRAD = map(_for_each_loss, ["__call__", "grad", "value_and_grad"])
+VALUE, GRAD, VALUE_AND_GRAD = map(_for_each_loss, _METHOD_TYPES)

@@ -13,8 +13,9 @@ from torch.fx.experimental.symbolic_shapes import guard_or_true
 from torch.jit._trace import is_tracing
 
 import cylos.torch._autograd  # noqa: F401 (it registers the operators' derivatives)
+from cylos._declarations.operator import CoreAxis, Extent
 from cylos.torch._arguments import Common, arguments_of
-from cylos.torch._catalogue import CATALOGUE, Entry, Sample
+from cylos.torch._catalogue import CATALOGUE, Arguments, Entry
 from cylos.torch._memory import is_wrapper
 from cylos.torch._operators import VALUE
 
@@ -25,38 +26,51 @@ _REALS = (*_FLOATS, *_SIGNED, torch.bool, torch.uint8, torch.uint16, torch.uint3
 _DEVICES = ("cpu", "meta") if torch.version.hip else ("cpu", "meta", "cuda")
 # The last two stand in for plain tensors in a trace.
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+# A result has the promoted dtype of its loss's arrays, but PyTorch's namesakes leave these out.
+_UNPROMOTED = {
+    "huber_loss": ("target",),
+    "binary_cross_entropy": ("target", "weight"),
+    "binary_cross_entropy_with_logits": ("input", "weight", "pos_weight"),
+    "soft_margin_loss": ("target",),
+    "hinge_embedding_loss": ("target",),
+    "multilabel_margin_loss": ("target",),
+    "multi_margin_loss": ("target", "weight"),
+    "nll_loss": ("target", "weight"),
+    "linear_cross_entropy": ("linear_weight", "linear_bias"),
+}
 
 
-def evaluate(name: str, input: Tensor, target: Tensor, common: Common, **own: Any) -> Tensor:
+def evaluate(name: str, common: Common, /, *positional: Any, **options: Any) -> Tensor:
     entry = CATALOGUE[name]
-    arguments = arguments_of(entry, {"input": input, "target": target, **own}, common)
+    own = {**dict(zip(entry.positional, positional, strict=True)), **options}
+    arguments = arguments_of(entry, own, common)
     tensors = {key: arguments[key] for key in entry.tensors if arguments[key] is not None}
     obstacle = _obstacle(entry, tensors)
     subclass = None if obstacle else _overriding_subclass(tensors)
     # What torch.jit.trace records is meant to run without Python.
     if not (obstacle or subclass or is_tracing()) and _has_usual_shapes(entry, tensors):
-        return _run_operator(entry, arguments, tensors)
+        return _run_operator(entry, arguments, _result_dtype(entry, own))
 
     extra = _missing_from_pytorch(entry, arguments)
     if not extra:
         shared = {key: value for key, value in own.items() if key not in entry.extras}
-        return entry.counterpart(input=input, target=target, **shared)
+        return entry.counterpart(**shared)
     if obstacle:
         raise _unsupported(obstacle, extra)
     try:
-        return _run_operator(entry, arguments, tensors)
+        return _run_operator(entry, arguments, _result_dtype(entry, own))
     except (RuntimeError, TypeError) as error:
         if subclass:  # some pass any operator on to the tensors inside, and others know a few
             raise _unsupported(subclass, extra) from error
         raise
 
 
-def _run_operator(entry: Entry, arguments: dict[str, Any], tensors: dict[str, Tensor]) -> Tensor:
-    input, dtype = tensors["input"], _result_dtype(entry, tensors)
-    if dtype == torch.float64:  # input alone sets the kernels' precision
-        arguments["input"] = input.to(dtype)
-    if "axis" in arguments and arguments["axis"] is None:
-        arguments["axis"] = _class_axis(input)
+def _run_operator(entry: Entry, arguments: Arguments, dtype: torch.dtype) -> Tensor:
+    first = arguments[entry.first]
+    if dtype == torch.float64:  # the first array alone sets the kernels' precision
+        arguments[entry.first] = first.to(dtype)
+    if entry.core_axis is CoreAxis.CHOSEN and arguments["axis"] is None:
+        arguments["axis"] = _core_axis(entry, first)
     return VALUE[entry.name].op(0, *arguments.values()).to(dtype)
 
 
@@ -66,7 +80,7 @@ def _unsupported(obstacle: str, extra: str) -> NotImplementedError:
     )
 
 
-def _missing_from_pytorch(entry: Entry, arguments: dict[str, Any]) -> str | None:
+def _missing_from_pytorch(entry: Entry, arguments: Arguments) -> str | None:
     """Name the loss or an option in use, if PyTorch lacks it."""
     if entry.counterpart is None:
         return entry.name
@@ -76,8 +90,8 @@ def _missing_from_pytorch(entry: Entry, arguments: dict[str, Any]) -> str | None
             return name
     if "ignore_index" in arguments and arguments["ignore_index"] is None:
         return "ignore_index of None"
-    input = arguments["input"]
-    if entry.sample is Sample.FEATURES and isinstance(input, Tensor) and input.ndim > 2:
+    input = arguments[entry.first]
+    if entry.has_layer and isinstance(input, Tensor) and input.ndim > 2:
         return f"{entry.name} of an input with more than two axes"
     is_weighted_l1 = entry.name == "l1_loss" and arguments["weight"] is not None
     if is_weighted_l1 and torch.overrides.has_torch_function((input, arguments["target"])):
@@ -91,13 +105,18 @@ def _obstacle(entry: Entry, tensors: dict[str, Any]) -> str | None:
         if not isinstance(tensor, Tensor):
             return f"{name} is a {type(tensor).__name__}"
         # One meta tensor would make the operator return the others' results unwritten.
-        if tensor.device.type not in _DEVICES or (tensor.is_meta and not tensors["input"].is_meta):
+        is_stray = tensor.is_meta and not tensors[entry.first].is_meta
+        if is_stray or tensor.device.type not in _DEVICES:
             return f"{name} is on {tensor.device}"
         if tensor.layout != torch.strided or tensor.is_nested:
             return f"{name} is sparse or nested"
-        if tensor.dtype not in (_FLOATS if name in entry.differentiable else _REALS):
+        if tensor.dtype not in (_FLOATS if name in entry.predictions else _REALS):
             return f"{name} has dtype {tensor.dtype}"
-        if tensor.requires_grad and torch.is_grad_enabled() and name not in entry.differentiable:
+        if (
+            tensor.requires_grad
+            and torch.is_grad_enabled()
+            and not entry.has_gradient(name, tensors)
+        ):
             return f"{name} requires grad"
     return None
 
@@ -115,8 +134,9 @@ def _has_own_rules(tensor: Tensor) -> bool:
     return is_wrapper(tensor) or any("__torch_function__" in vars(kind) for kind in subclasses)
 
 
-def _class_axis(input: Tensor) -> int:
-    return 1 if input.ndim > 1 else 0
+def _core_axis(entry: Entry, first: Tensor) -> int:
+    """Where it can be chosen, PyTorch's is axis 1."""
+    return 1 if entry.core_axis is CoreAxis.CHOSEN and first.ndim > 1 else first.ndim - 1
 
 
 def _has_usual_shapes(entry: Entry, tensors: dict[str, Tensor]) -> bool:
@@ -124,18 +144,24 @@ def _has_usual_shapes(entry: Entry, tensors: dict[str, Tensor]) -> bool:
 
     A length that a trace cannot know counts as usual. The kernels check it when they run.
     """
-    shape, target, axis = tensors["input"].shape, tensors["target"], _class_axis(tensors["input"])
-    if entry.sample is Sample.FEATURES:
+    if entry.has_layer:
         weight = tensors["linear_weight"]
         return weight.ndim == 2 and guard_or_true(weight.shape[0] > 0)
-    if entry.sample is Sample.ELEMENT:
-        return _has_shape(target, shape)
-    if entry.sample is Sample.ROW:
-        return _has_shape(target, shape) and (len(shape) == 0 or guard_or_true(shape[-1] > 0))
-    if len(shape) == 0 or not guard_or_true(shape[axis] > 0):
+    shape, axis = tensors[entry.first].shape, _core_axis(entry, tensors[entry.first])
+    if entry.core_axis is CoreAxis.CHOSEN and len(shape) == 0:
         return False
-    holds_probabilities = target.is_floating_point() and _has_shape(target, shape)
-    return holds_probabilities or _has_shape(target, shape[:axis] + shape[axis + 1 :])
+    if entry.core_axis is not CoreAxis.NONE and len(shape) and not guard_or_true(shape[axis] > 0):
+        return False
+    others = entry.positional[1:]
+    return all(_is_usual(tensors[name], entry.extents[name], shape, axis) for name in others)
+
+
+def _is_usual(tensor: Tensor, extent: Extent, shape: torch.Size, axis: int) -> bool:
+    if extent is Extent.IDS_OR_PROBABILITIES and tensor.ndim == len(shape):
+        return tensor.is_floating_point() and _has_shape(tensor, shape)
+    if extent in (Extent.IDS, Extent.IDS_OR_PROBABILITIES):
+        return _has_shape(tensor, shape[:axis] + shape[axis + 1 :])
+    return extent not in (Extent.SAME, Extent.ID_LISTS) or _has_shape(tensor, shape)
 
 
 def _has_shape(tensor: Tensor, shape: Sequence[int]) -> bool:
@@ -144,10 +170,11 @@ def _has_shape(tensor: Tensor, shape: Sequence[int]) -> bool:
     )
 
 
-def _result_dtype(entry: Entry, tensors: dict[str, Tensor]) -> torch.dtype:
-    input = tensors["input"]
-    sources = [tensors[name] for name in entry.dtype_from if name in tensors]
-    dtypes = [tensor.dtype for tensor in sources if tensor.is_floating_point()] or [input.dtype]
-    if not input.is_meta and torch.is_autocast_enabled(input.device.type):
+def _result_dtype(entry: Entry, own: Arguments) -> torch.dtype:
+    first, unpromoted = own[entry.first], _UNPROMOTED.get(entry.name, ())
+    given = [own.get(name) for name in entry.extents if name not in unpromoted]
+    dtypes = [t.dtype for t in given if isinstance(t, Tensor) and t.is_floating_point()]
+    dtypes = dtypes or [first.dtype]
+    if not first.is_meta and torch.is_autocast_enabled(first.device.type):
         dtypes.append(torch.float32)  # which the kernels compute in, so there is nothing to cast
     return functools.reduce(torch.promote_types, dtypes)
