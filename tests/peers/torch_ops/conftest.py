@@ -25,13 +25,12 @@ def compiled():
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The list of what each kernel call has computed."""
-    record, evaluate = [], Loss._evaluate
+    """The list of what each call to the core has computed, such as "value input_grad"."""
+    record, results = [], Loss._results
 
-    def recording(self, request):
-        kinds = {"value" if name == "value" else "grad" for name in request.query.results}
-        record.append("both" if len(kinds) == 2 else kinds.pop())
-        return evaluate(self, request)
+    def recording(self, method, args, kwargs, names, receivers):
+        record.append(" ".join(names))
+        return results(self, method, args, kwargs, names, receivers)
 
-    monkeypatch.setattr(Loss, "_evaluate", recording)
+    monkeypatch.setattr(Loss, "_results", recording)
     return record

@@ -1,11 +1,13 @@
 """Sample calls, and comparisons of their results."""
 
 import numpy as np
+import pytest
 import torch
 from torch.nn import functional
 
 import cylos.torch
 from benchmarks.catalogue import LOSSES
+from cylos.torch._operators import VALUE, Operator
 
 REDUCTIONS = ["mean", "sum", "none"]
 SHARED = [name for name in LOSSES if hasattr(functional, name)]
@@ -25,23 +27,50 @@ def cast(tensors, dtype):
     return [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in tensors]
 
 
-def predictions(name, positional):
-    """Return the tensors whose gradients the core gives by default, made to require them."""
-    return [
-        LOSSES[name].named(positional)[key].requires_grad_() for key in LOSSES[name].predictions
-    ]
+def differentiable_sample(name, *args, **kwargs):
+    """As `sample`, but all that can require grad does. Values are off the ends of their ranges."""
+    entry = LOSSES[name]
+    call = entry.named(sample(name, *args, **kwargs))
+    for key in entry.differentiable:
+        if entry.declaration.arrays[key].bounds or not call[key].is_floating_point():
+            call[key] = torch.empty_like(call[entry.first]).uniform_(0.1, 0.9)
+        call[key].requires_grad_()
+    return tuple(call.values())
 
 
-def value_and_grad(function, input, *args, **kwargs):
-    """The incoming gradient differs from element to element."""
-    value = function(input, *args, **kwargs)
+def value_and_grad(function, *args, **kwargs):
+    """Of each tensor that requires grad. The incoming gradient differs from element to element."""
+    value = function(*args, **kwargs)
+    leaves = [a for a in (*args, *kwargs.values()) if torch.is_tensor(a) and a.requires_grad]
     incoming = torch.linspace(0.5, 2, value.numel()).to(value).reshape(value.shape)
-    return value.detach(), *torch.autograd.grad(value, input, incoming)
+    return value.detach(), *torch.autograd.grad(value, leaves, incoming, materialize_grads=True)
 
 
 def assert_same(actual, expected):
     """For float64 results, which differ by rounding alone."""
     torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-13, equal_nan=True)
+
+
+def check_operators(calls):
+    """Check each operator with the arguments that `calls` last gives it, and count them."""
+    seen, run = {}, Operator._run
+
+    def recording(operator, arguments):
+        seen[operator] = arguments
+        return run(operator, arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Operator, "_run", recording)
+        calls()
+    for operator, arguments in seen.items():
+        entry, given = operator.entry, []
+        for name, value in arguments.items():
+            if torch.is_tensor(value):
+                is_leaf = operator is VALUE[entry.name] and entry.has_gradient(name, arguments)
+                value = value.detach().requires_grad_(is_leaf)
+            given.append(value)
+        assert set(torch.library.opcheck(operator.op, given).values()) == {"SUCCESS"}
+    return len(seen)
 
 
 def ran_kernels(value):

@@ -17,7 +17,7 @@ from tests.support.calls import calls
 from tests.support.effort import fewer_examples
 from tests.support.operators import Call, flat, random_call
 
-LEAVES = {"linear_weight", "linear_bias", *(n for e in LOSSES.values() for n in e.predictions)}
+LEAVES = {name for entry in CATALOGUE.values() for name in entry.predictions}
 every_loss = pytest.mark.parametrize("name", CATALOGUE)
 
 

@@ -14,7 +14,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cylos
 from cylos.torch import cross_entropy, linear_cross_entropy, mse_loss
-from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ours, predictions, sample
+from tests.peers.torch_ops.support import (
+    REDUCTIONS,
+    assert_same,
+    differentiable_sample,
+    ours,
+    sample,
+)
 from tests.support.reference import each
 
 
@@ -24,8 +30,7 @@ def pytorchs_grad(input, target, **options):
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_gradcheck(name, reduction):
-    call, weights = sample(name), torch.tensor([0.5, 0, 2])
-    predictions(name, call)
+    call, weights = differentiable_sample(name), torch.tensor([0.5, 0, 2])
     loss = partial(ours(name), reduction=reduction, sample_weight=weights)
     assert torch.autograd.gradcheck(loss, call, check_batched_grad=True)
 
@@ -87,7 +92,7 @@ def test_forward_and_backward_are_one_kernel_call_and_no_copy(passes, scale):
     node = loss.grad_fn.next_functions[0][0].next_functions[0][0]
     address = node.holder.grad_fn.saved_tensors[0].data_ptr()
     (scale * loss).backward()
-    assert passes == ["both"]
+    assert passes == ["value input_grad"]
     assert input.grad.data_ptr() == address
     expected = scale * pytorchs_grad(input.double(), target)
     torch.testing.assert_close(input.grad, expected.float(), rtol=4e-6, atol=0)
@@ -122,11 +127,11 @@ def test_checkpointing_frees_the_gradient(use_reentrant, monkeypatch):
 
     monkeypatch.setattr(cylos.torch._operators, "allocate", recording)
     loss = checkpoint(cross_entropy, input, target, use_reentrant=use_reentrant)
-    assert [out() for out in outs] == ([] if use_reentrant else [None])
+    assert {out() for out in outs} == (set() if use_reentrant else {None})
     (3 * loss).backward()
     assert_same(input.grad, 3 * pytorchs_grad(input, target))
     loss = cross_entropy(input, target)
-    assert outs[-1]() is not None
+    assert outs[-2]() is not None  # the last stands in for the target's
 
 
 @pytest.mark.parametrize("watched", ["forward", "backward"])

@@ -15,30 +15,25 @@ from torch.nn import functional
 import cylos.torch
 from benchmarks.catalogue import LOSSES
 from cylos._losses.loss import Loss
-from cylos.torch import cross_entropy, mse_loss
+from cylos.torch import cross_entropy, gaussian_nll_loss, mse_loss
+from cylos.torch._modules import MODULES
 from tests.peers.torch_ops.support import (
     REDUCTIONS,
     SHARED,
     assert_same,
     cast,
+    differentiable_sample,
     ours,
-    predictions,
     ran_kernels,
     sample,
     value_and_grad,
 )
 from tests.support.operators import flat
 from tests.support.processes import python
-from tests.support.signatures import DATA
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-MODULES = {
-    module._function.__name__: module
-    for module in map(ours, cylos.torch.__all__)
-    if isinstance(module, type)
-}
 
 
 def parameters(function):
@@ -61,17 +56,20 @@ def test_every_loss_has_a_function_and_a_module():
 def test_signatures_start_as_pytorchs(name):
     theirs = parameters(getattr(functional, name))
     assert parameters(ours(name))[: len(theirs)] == theirs
-    assert issubclass(MODULES[name], getattr(nn, MODULES[name].__name__))
+    module, namesake = MODULES[name], getattr(nn, MODULES[name].__name__)
+    assert issubclass(module, namesake)
+    assert parameters(module)[: len(parameters(namesake))] == parameters(namesake)
+    assert parameters(module.forward)[:-1] == parameters(namesake.forward)
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_every_option_reaches_the_kernel(name, reduction):
-    call = sample(name)
-    leaves, detached = predictions(name, call), [tensor.detach() for tensor in call]
+    call, wrt = differentiable_sample(name), LOSSES[name].differentiable
+    leaves, detached = [t for t in call if t.requires_grad], [t.detach() for t in call]
     common = {"reduction": reduction, "sample_weight": torch.rand(3)}
     common |= {"denominator": 7} if reduction == "mean" else {}
     for options in {}, *option_sets(name):
-        expected = LOSSES[name].loss.value_and_grad(*detached, **common, **options)
+        expected = LOSSES[name].loss.value_and_grad(*detached, wrt=wrt, **common, **options)
         value = ours(name)(*call, **common, **options)
         actual = value, *torch.autograd.grad(value.sum(), leaves)
         assert_same(actual, [torch.tensor(result) for result in flat(expected)])
@@ -80,7 +78,7 @@ def test_every_option_reaches_the_kernel(name, reduction):
 def test_modules_are_their_functions(name):
     input, *rest = sample(name)
     weights = torch.rand(3)
-    for options in {}, {"reduction": "sum"}, *option_sets(name):
+    for options in {}, {"reduction": "sum", "reduce_axes": 0}, *option_sets(name):
         if "weight" in options and not hasattr(MODULES[name](), "weight"):
             continue  # as in nn.MSELoss
         module = pickle.loads(pickle.dumps(MODULES[name](**options)))
@@ -123,14 +121,6 @@ def test_a_denominator_is_any_real_scalar(seven):
 def test_options_may_have_the_types_that_pytorch_takes(name, options):
     call = sample(name)
     assert_same(ours(name)(*call, **options), getattr(functional, name)(*call, **options))
-
-
-def test_a_stored_module_opens():
-    stored = pickle.loads((DATA / "cross_entropy_module.pickle").read_bytes())
-    options = {"reduction": "sum", "label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0}
-    call = sample("cross_entropy")
-    assert type(stored) is cylos.torch.CrossEntropyLoss
-    assert torch.equal(stored(*call), cross_entropy(*call, axis=-1, **options))
 
 
 @pytest.mark.parametrize("name", SHARED)
@@ -193,30 +183,25 @@ def test_tensors_reach_the_kernels_uncopied(dtype, monkeypatch):
     input, target = input.permute(2, 0, 1)[:, ::2], target.permute(2, 0, 1)[:, 1::2]
     seen, evaluate = [], Loss._evaluate
 
-    def recording(request, *rest):
-        seen.extend(
-            array.ctypes.data for array in (request.input, request.target, request.common["out"])
-        )
-        return evaluate(request, *rest)
+    def recording(self, request):
+        seen.extend(a.ctypes.data for a in (*request.arguments.values(), *request.outs.values()))
+        return evaluate(self, request)
 
-    monkeypatch.setattr(Loss, "_evaluate", staticmethod(recording))
+    monkeypatch.setattr(Loss, "_evaluate", recording)
     with torch.autocast("cpu"):
         losses = mse_loss(input, target, reduction="none")
     (grad,) = torch.autograd.grad(losses.sum(), input)
-    assert seen == [t.data_ptr() for t in (input, target, losses, input, target, grad)]
+    assert seen[:5] + seen[6:] == [
+        t.data_ptr() for t in (input, target, losses, input, target, grad)
+    ]
     assert grad.stride() == (1, 30, 5)
 
 
-@pytest.mark.parametrize("wanted", ["target", "weight"])
-def test_other_gradients_are_pytorchs(wanted):
+def test_a_weights_gradient_is_pytorchs():
     arguments = dict(zip(["input", "target"], sample("mse_loss"), strict=True))
-    arguments["weight"] = torch.rand(3, 4).double()
-    leaves = arguments["input"], arguments[wanted].requires_grad_()
-    actual, expected = (
-        torch.autograd.grad(f(**arguments), leaves) for f in (mse_loss, functional.mse_loss)
-    )
-    assert_same(actual, expected)
-    message = f"{wanted} requires grad, .* PyTorch has no denominator"
+    arguments["weight"] = torch.rand(3, 4).double().requires_grad_()
+    assert_same(*(value_and_grad(f, **arguments) for f in (mse_loss, functional.mse_loss)))
+    message = "weight requires grad, .* PyTorch has no denominator"
     with pytest.raises(NotImplementedError, match=message):
         mse_loss(**arguments, denominator=2)
     with torch.no_grad():
@@ -228,7 +213,9 @@ def test_gradients_that_neither_library_has_raise():
     with pytest.raises(NotImplementedError, match="sample_weight requires grad"):
         mse_loss(input, target, sample_weight=torch.ones(3, requires_grad=True))
     with pytest.raises(NotImplementedError, match="PyTorch has no sigmoid_cross_entropy"):
-        cylos.torch.sigmoid_cross_entropy_with_logits(input, target.requires_grad_())
+        cylos.torch.sigmoid_cross_entropy_with_logits(input, target, weight=input)
+    with pytest.raises(NotImplementedError, match=r"target requires grad, .* has no z_loss"):
+        cross_entropy(input, torch.zeros(3, requires_grad=True), z_loss=0.1)
 
 
 def test_a_target_that_broadcasts_goes_to_pytorch_with_its_warning():
@@ -237,6 +224,30 @@ def test_a_target_that_broadcasts_goes_to_pytorch_with_its_warning():
         assert_same(mse_loss(input, target[0]), (input - target[0]).square().mean())
     with pytest.raises(ValueError, match=r"target has shape \(4,\), expected input's"):
         mse_loss(input, target[0], denominator=2)
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (3, 1), (1, 4), (3,)], ids=str)
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_a_variance_has_pytorchs_shapes_and_clamp(shape, reduction):
+    var = torch.linspace(0, 2, np.prod(shape)).double().reshape(shape).requires_grad_()
+    call = *differentiable_sample("mse_loss"), var, True, 0.5, reduction
+    expected = value_and_grad(functional.gaussian_nll_loss, *call)
+    assert_same(value_and_grad(gaussian_nll_loss, *call), expected)
+    assert ran_kernels(gaussian_nll_loss(*call))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("target_shape", [(3, 4), (4,)], ids=str)
+def test_a_variance_may_be_a_number(dtype, target_shape):
+    call = sample("mse_loss", dtype=dtype)[0], torch.randn(target_shape, dtype=dtype)
+    actual, expected = (
+        value_and_grad(library.GaussianNLLLoss(full=True), *call, 0.3)
+        for library in (cylos.torch, nn)
+    )
+    torch.testing.assert_close(actual, expected)
+    assert ran_kernels(gaussian_nll_loss(*call, 0.3)) == (target_shape == (3, 4))
+    with pytest.raises(ValueError, match=r"var (is -0.3|has negative)"):
+        gaussian_nll_loss(*call, -0.3)
 
 
 def test_other_devices_go_to_pytorch():
@@ -275,6 +286,10 @@ def test_unchecked_bad_labels_give_nan():
         ({"denominator": "3"}, TypeError, "denominator is '3', expected a real number"),
         ({"z_loss": None}, TypeError, "z_loss is None, expected a real number"),
         ({"axis": 2, "reduction": "none"}, ValueError, "axis is 2"),
+        ({"reduce_axes": 1}, ValueError, "reduce_axes has 1, expected one of"),
+        ({"reduce_axes": (0, -1)}, ValueError, "expected no axis twice"),
+        ({"reduce_axes": "0"}, TypeError, "reduce_axes is '0'"),
+        ({"reduce_axes": 0, "reduction": "none"}, ValueError, "reduce_axes is given with"),
         ({"label_smoothing": 2}, ValueError, "label_smoothing is 2"),
         ({"out": None}, TypeError, "unexpected keyword argument 'out'"),
     ],

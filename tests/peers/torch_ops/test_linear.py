@@ -9,8 +9,14 @@ from torch.func import grad, vmap
 from torch.nn import functional
 
 import cylos.torch
-from cylos.torch import _backports, _operators, cross_entropy, linear_cross_entropy
-from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ran_kernels, value_and_grad
+from cylos.torch import _backports, cross_entropy, linear_cross_entropy
+from tests.peers.torch_ops.support import (
+    REDUCTIONS,
+    assert_same,
+    check_operators,
+    ran_kernels,
+    value_and_grad,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # the compiler's imports
 
@@ -87,31 +93,28 @@ def test_nested_vmap_of_grad(has_bias):
 
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_opcheck(has_bias):
-    input, weight, bias = (*layer(has_bias), None)[:3]
-    arguments = [
-        0,
-        input,
-        weight,
-        TARGET,
-        bias,
-        None,
-        -100,
-        0.0,
-        0.0,
-        None,
-        "mean",
-        None,
-        None,
-        True,
-    ]
-    detached = [a.detach() if torch.is_tensor(a) else a for a in arguments]
-    for operators, given in [
-        (_operators.VALUE, arguments),
-        (_operators.VALUE_AND_GRAD, detached),
-        (_operators.GRAD, [*detached, torch.tensor(2.0)]),
-    ]:
-        outcomes = torch.library.opcheck(operators["linear_cross_entropy"].op, given)
-        assert set(outcomes.values()) == {"SUCCESS"}
+    leaves = layer(has_bias)
+
+    def calls():
+        fused(*leaves)
+        results(fused, leaves, reduce_axes=1)
+
+    assert check_operators(calls) == 3
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_frozen_layer_has_no_gradient_computed(reduction, passes):
+    input, weight, bias = layer()
+    expected = value_and_grad(in_two_steps, input, weight.detach(), bias, reduction=reduction)
+    passes.clear()
+    assert_same(value_and_grad(fused, input, weight.detach(), bias, reduction=reduction), expected)
+    assert " ".join(passes) == "value input_grad linear_bias_grad"
+
+
+@pytest.mark.parametrize("axes", [0, -1, (0, 1), ()], ids=str)
+def test_reduce_axes(axes):
+    leaves, options = layer(), {"reduce_axes": axes, "weight": torch.rand(5), "reduction": "sum"}
+    assert_same(*(value_and_grad(loss, *leaves, **options) for loss in (fused, in_two_steps)))
 
 
 @pytest.mark.parametrize("out_features", [(), (3,)], ids=str)

@@ -5,6 +5,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 import cylos.torch
+from benchmarks.catalogue import LOSSES
 from tests.peers.torch_ops.support import assert_same, ours, ran_kernels, value_and_grad
 
 pytestmark = pytest.mark.filterwarnings(
@@ -25,11 +26,22 @@ INTO_RANGE = {"binary_cross_entropy_with_logits": torch.sigmoid}
 
 def calls(op, dtype):
     for sample in op.sample_inputs("cpu", dtype, requires_grad=True):
-        *args, last = sample.args
-        if torch.is_tensor(last):  # a variance may be a number
-            last = INTO_RANGE.get(name_of(op), torch.as_tensor)(last.detach())
-        kwargs = {k: v.detach() if torch.is_tensor(v) else v for k, v in sample.kwargs.items()}
-        yield (sample.input, *args, last), kwargs
+        args = [sample.input, *sample.args]
+        if name_of(op) in INTO_RANGE:
+            args[1] = INTO_RANGE[name_of(op)](args[1].detach()).requires_grad_()
+        if name_of(op) == "linear_cross_entropy":  # whose probabilities have no gradient here
+            args[2] = args[2].detach()
+        yield args, {k: v.detach() if torch.is_tensor(v) else v for k, v in sample.kwargs.items()}
+
+
+def has_pytorchs_own_shapes(name, first, *others):
+    if name == "linear_cross_entropy":
+        return others[0].ndim > 2
+    if name == "multi_margin_loss":  # a target of (1,) for one sample
+        return first.ndim < 2 and others[0].ndim == 1
+    entry = LOSSES[name]
+    same = [t for n, t in entry.named([first, *others]).items() if n not in entry.broadcasts]
+    return entry.is_elementwise and any(tensor.shape != first.shape for tensor in same)
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.formatted_name)
@@ -38,9 +50,8 @@ def test_samples_give_pytorchs_results(op):
     for args, kwargs in calls(op, torch.float64):
         assert_same(value_and_grad(function, *args, **kwargs), value_and_grad(op, *args, **kwargs))
         through_kernels.append(ran_kernels(function(*args, **kwargs)))
-    # PyTorch keeps linear weights of more than two axes, and a target of (1,) for one sample.
-    shares_with_pytorch = name_of(op) in ("linear_cross_entropy", "multi_margin_loss")
-    assert sum(through_kernels) >= len(through_kernels) * (0.5 if shares_with_pytorch else 1) > 0
+        assert through_kernels[-1] or has_pytorchs_own_shapes(name_of(op), *args)
+    assert any(through_kernels)
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if not op.variant_test_name], ids=name_of)

@@ -114,7 +114,7 @@ def test_a_tensor_without_data_is_never_read():
 def test_a_subclass_without_rules_keeps_the_kernels_and_its_type(passes):
     input, target = sample("mse_loss")
     loss = mse_loss(input, target.as_subclass(Tagged))
-    assert (type(loss), passes) == (Tagged, ["both"])
+    assert (type(loss), passes) == (Tagged, ["value input_grad"])
     assert_same(loss.item(), functional.mse_loss(input, target).item())
 
 

@@ -1,5 +1,6 @@
 """Traces whose shapes or scalars are symbolic, and what exported programs can do."""
 
+import io
 import pickle
 from functools import partial
 
@@ -15,7 +16,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import cylos.torch
 from cylos.torch import cross_entropy, linear_cross_entropy
-from tests.peers.torch_ops.support import assert_same, ours, sample, value_and_grad
+from cylos.torch._modules import MODULES
+from tests.peers.torch_ops.support import (
+    assert_same,
+    differentiable_sample,
+    ours,
+    sample,
+    value_and_grad,
+)
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*torch.jit.script",  # the compiler's imports
@@ -86,6 +94,21 @@ def test_export_with_any_number_of_samples_and_classes(strict):
         torch.testing.assert_close(program(*arguments), losses(*arguments))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_that_keeps_axes_trains_every_array(strict):
+    module, samples = cylos.torch.GaussianNLLLoss(reduce_axes=-1), {0: Dim("samples")}
+    example = tuple(tensor.detach() for tensor in sample("gaussian_nll_loss"))
+    program = export(Calling(module), example, dynamic_shapes=((samples,) * 3,), strict=strict)
+    call = differentiable_sample("gaussian_nll_loss", (5, 4))
+    assert_same(value_and_grad(reloaded(program).module(), *call), value_and_grad(module, *call))
+
+
+def reloaded(program):
+    torch.export.save(program, file := io.BytesIO())
+    file.seek(0)
+    return torch.export.load(file)
+
+
 @pytest.mark.parametrize("name", ["mse_loss", "multilabel_soft_margin_loss", "cross_entropy"])
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_compile_with_rows_that_the_data_selects(name, compiled):
@@ -107,6 +130,20 @@ def test_a_changing_denominator_is_not_compiled_again(kind, compiled):
     assert counter.frame_count <= 3  # a constant, and then a symbol, whose analysis may restart
 
 
+def test_a_changing_variance_is_not_compiled_again(compiled):
+    counter, call = CompileCounterWithBackend("aot_eager"), sample("mse_loss")
+    loss = cylos.torch.gaussian_nll_loss
+    function = compiled(lambda var: loss(*call, var), backend=counter)
+    for var in 2.1, 3.1, 4.1, 5.1, 6.1:
+        assert_same(function(var), loss(*call, var))
+    assert counter.frame_count <= 3
+
+
+def test_every_module_has_a_symbolic_trace(name):
+    module, call = MODULES[name](reduction="sum", reduce_axes=0), sample(name)
+    assert_same(fx.symbolic_trace(module)(*call), module(*call))
+
+
 def test_a_symbolic_trace_keeps_the_kernels_and_our_keywords(passes):
     input, target = sample("cross_entropy")
     module = cylos.torch.CrossEntropyLoss(torch.rand(4), z_loss=0.1)
@@ -117,7 +154,7 @@ def test_a_symbolic_trace_keeps_the_kernels_and_our_keywords(passes):
 
     traced = pickle.loads(pickle.dumps(fx.symbolic_trace(Model(module))))
     actual = traced(input, target, 2), fx.symbolic_trace(module)(input, target, denominator=2)
-    assert passes == ["both"] * 3
+    assert passes == ["value input_grad"] * 3
     assert_same(actual, (Model(module)(input, target, 2), module(input, target, denominator=2)))
 
 

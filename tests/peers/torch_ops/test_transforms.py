@@ -9,8 +9,16 @@ from torch.nn import functional
 
 import cylos.torch
 from benchmarks.catalogue import LOSSES
-from cylos.torch import _operators, cross_entropy, mse_loss
-from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ours, sample, value_and_grad
+from cylos.torch import cross_entropy, mse_loss
+from tests.peers.torch_ops.support import (
+    REDUCTIONS,
+    assert_same,
+    check_operators,
+    differentiable_sample,
+    ours,
+    sample,
+    value_and_grad,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # the compiler's imports
 
@@ -28,7 +36,7 @@ def test_vmap_of_grad_is_a_loop_in_one_call(name, reduction, in_dims, passes):
     stacks = [x[0] if d is None else torch.stack(x, d) for x, d in zip(lists, in_dims, strict=True)]
     function = grad(total, has_aux=True)
     actual = vmap(function, in_dims)(*stacks)
-    assert passes == ["value", "grad"]
+    assert passes == ["value", f"{LOSSES[name].first}_grad"]
     assert_same(actual, [torch.stack(r) for r in zip(*map(function, *lists), strict=True)])
 
 
@@ -54,51 +62,69 @@ def test_jacobians():
     assert_same(actual, expected)
 
 
-def test_a_target_that_vmap_hides_the_gradient_of_raises():
+@pytest.mark.parametrize("in_dims", [(0, 0, 0), (0, None, None), (None, 1, 0)], ids=str)
+def test_backward_through_vmap_reaches_every_array(in_dims):
+    shapes = [(2, 3, 4), (3, 2, 4) if in_dims[1] == 1 else (2, 3, 4), (2, 3)]
+    call = [
+        torch.rand(shape[1:] if dim is None else shape).double().requires_grad_()
+        for shape, dim in zip(shapes, in_dims, strict=True)
+    ]
+
+    def plain(input, target, var):  # PyTorch cannot batch its own check of var
+        return (var[:, None].log() + (input - target).square() / var[:, None]).mean() / 2
+
+    actual, expected = (vmap(loss, in_dims) for loss in (cylos.torch.gaussian_nll_loss, plain))
+    assert_same(value_and_grad(actual, *call), value_and_grad(expected, *call))
+
+
+def test_a_weight_or_an_id_that_vmap_hides_the_gradient_of_raises():
     input, target = sample("mse_loss")
-    losses = vmap(mse_loss)(input, target.requires_grad_())
+    losses = vmap(lambda x, w: mse_loss(x, x, weight=w))(input, target.requires_grad_())
+    with pytest.raises(NotImplementedError, match="weight requires grad"):
+        losses.sum().backward()
+    losses = vmap(cross_entropy)(input, torch.zeros(3, requires_grad=True))
     with pytest.raises(NotImplementedError, match="target requires grad"):
         losses.sum().backward()
 
 
-@pytest.mark.parametrize(
-    ("name", "reduction"),
-    [(name, "mean") for name in LOSSES]
-    + [(name, "none") for name in ("mse_loss", "multilabel_margin_loss", "cross_entropy")],
-)
-def test_opcheck(name, reduction, monkeypatch):
-    """Each operator is checked with the arguments that a real call gives it."""
-    calls, run = {}, _operators.Operator._run
+ONE_OF_EACH_KIND = ["mse_loss", "gaussian_nll_loss", "multilabel_margin_loss", "cross_entropy"]
+EVERY_KIND_OR_SLOW = [
+    name if name in ONE_OF_EACH_KIND else pytest.param(name, marks=pytest.mark.slow)
+    for name in LOSSES
+]
 
-    def recording(operator, *arguments):
-        calls[operator] = [a.detach() if torch.is_tensor(a) else a for a in arguments]
-        return run(operator, *arguments)
 
-    input, *rest = sample(name, dtype=torch.float32)
+@pytest.mark.parametrize("name", EVERY_KIND_OR_SLOW)
+@pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"reduce_axes": 0}], ids=str)
+def test_opcheck(name, options):
+    input, *rest = differentiable_sample(name, dtype=torch.float32)
     input = input.T.contiguous().T
-    with monkeypatch.context() as patch:
-        patch.setattr(_operators.Operator, "_run", recording)
 
-        def loss(input):
-            return ours(name)(input, *rest, reduction=reduction)
+    def calls():
+        loss = partial(ours(name), **options)
+        loss(input, *rest)
+        vmap(grad(lambda x: loss(x, *rest).sum()))(input.detach().expand(2, -1, -1))
 
-        loss(input)
-        vmap(grad(lambda x: loss(x).sum()))(input.detach().expand(2, -1, -1))
-    assert len(calls) == (2 if reduction == "none" else 3)
-    for operator, arguments in calls.items():
-        arguments[1].requires_grad_(operator is _operators.VALUE[name])
-        assert set(torch.library.opcheck(operator.op, arguments).values()) == {"SUCCESS"}
+    assert check_operators(calls) == (2 if options else 3)
 
 
 def test_compile(name, compiled):
-    def losses(input, *rest):
-        mean, each = (ours(name)(input, *rest, reduction=r) for r in ("mean", "none"))
-        return mean * each
+    def losses(*call):
+        mean, each = (ours(name)(*call, reduction=r) for r in ("mean", "none"))
+        return mean * each + ours(name)(*call, reduction="sum", reduce_axes=0)
 
-    input, *rest = sample(name)
-    assert_same(
-        value_and_grad(compiled(losses), input, *rest), value_and_grad(losses, input, *rest)
-    )
+    call = differentiable_sample(name)
+    assert_same(value_and_grad(compiled(losses), *call), value_and_grad(losses, *call))
+
+
+def test_a_module_may_be_made_in_compiled_code(compiled):
+    def loss(*call):
+        return cylos.torch.PinballLoss(quantile=0.2)(*call) + cylos.torch.MSELoss(reduce_axes=0)(
+            *call
+        )
+
+    call = sample("mse_loss")
+    assert_same(compiled(loss)(*call), loss(*call))
 
 
 def test_compile_follows_changing_shapes_and_options(compiled):
@@ -127,7 +153,7 @@ def test_inductor_under_autocast(compiled):
     """Inductor asserts each result's strides and alignment. The gradient is in huge pages."""
     input, target = sample("cross_entropy", (2, 64, 130, 130), torch.bfloat16)
     input = input.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
-    loss = cylos.torch.CrossEntropyLoss(torch.rand(64))
+    loss = cylos.torch.CrossEntropyLoss(torch.rand(64), reduce_axes=(1, 2))
     with torch.autocast("cpu"):
         actual = value_and_grad(compiled(loss, backend="inductor"), input, target)
         torch.testing.assert_close(actual, value_and_grad(loss, input, target), rtol=0, atol=0)
