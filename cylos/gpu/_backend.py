@@ -111,7 +111,7 @@ class _Launcher:
         # Each call takes its own working memory from the pool, so streams never share any.
         cupy, last = cupy_module(), launches[-1].fields
         sizes = {
-            "piece_sums": 8 * last["spans"] * last["pieces"] * last["sums"] * (last["pieces"] > 1),
+            "piece_sums": 8 * last["ranges"] * last["pieces"] * last["sums"] * (last["pieces"] > 1),
             "scratch": launches[0].scratch_bytes,
         }
         memory = {name: cupy.empty((size,), np.uint8) for name, size in sizes.items() if size}

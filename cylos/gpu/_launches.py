@@ -1,4 +1,4 @@
-"""From a plan to kernel launches: which kernel, and how its work is spread over threads.
+"""From a plan to kernel launches: which kernel, and how its work is divided among threads.
 
 Every choice depends on the plan and the device model alone, so results repeat bit for bit.
 """
@@ -6,7 +6,7 @@ Every choice depends on the plan and the device model alone, so results repeat b
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cylos._declarations.formula import Formula
+from cylos._declarations.formula import GRAD_ROLES, Formula
 from cylos._declarations.kernel import COMMON_ROLES
 from cylos._planning.plan import Operand, Plan, Space
 from cylos.gpu._source import MOST_THREADS, CudaKernel
@@ -34,7 +34,7 @@ class Limits:
     block: int = 256
     wide_block: int = MOST_THREADS  # for rows of more than packs_per_thread * block packs
     most_blocks: int = 8192
-    packs_per_thread: int = 8  # the share of a row, or of a span, that is worth one thread
+    packs_per_thread: int = 8  # the part of a row, or of a range, that is worth one thread
     busy_threads: int = 2**17  # with fewer at work than this, rows are split
     shortest_segment: int = 1024  # classes, for a single thread; a block takes 8 times as many
     most_segments: int = 128
@@ -67,7 +67,7 @@ def launches_for(plan: Plan, limits: Limits) -> list[Launch]:
             launches = [_lists(plan, limits)]
         case "label_weights":
             kernel = _over_rows(plan, (), f"label_weights<{_c_type(plan, None)}>(job)")
-            launches = [_spread(plan, kernel, 1, limits.block, limits.packs_per_thread, limits)]
+            launches = [_distribute(plan, kernel, 1, limits.block, limits.packs_per_thread, limits)]
         case "nll" | "multi_margin" | "softmax_backward":
             launches = [_one_pass(plan, limits)]
         case _:
@@ -92,40 +92,46 @@ def _c_type(plan: Plan, operand: Operand | None) -> str:
     return "double" if plan.is_double else _C_TYPES[operand.dtype.name if operand else "float32"]
 
 
-def _spread(
-    plan: Plan, kernel: CudaKernel, team: int, block: int, items: int, limits: Limits
+def _distribute(
+    plan: Plan, kernel: CudaKernel, per_item: int, block: int, items: int, limits: Limits
 ) -> Launch:
-    """Cut the plan's items into spans and pieces, with about `items` of them for each team."""
-    spans, size = (1, plan.groups) if plan.group_size == 1 else (plan.groups, plan.group_size)
-    teams = _ceil_div(size, items)
-    crew = _power_of_two_from(max(teams, 1) * team)
-    crew = crew if crew <= WARP else block
-    pieces = max(1, min(_ceil_div(teams * team, crew), limits.most_blocks // spans))
-    blocks = _ceil_div(spans * pieces, block // crew)
+    """Cut the plan's items into ranges and pieces, so that each thread meets about `items`."""
+    ranges, size = (1, plan.groups) if plan.group_size == 1 else (plan.groups, plan.group_size)
+    per_range = max(_ceil_div(size, items), 1) * per_item  # threads, as are the others
+    per_piece = _power_of_two_from(per_range) if per_range <= WARP else block
+    pieces = max(1, min(_ceil_div(per_range, per_piece), limits.most_blocks // ranges))
+    blocks = _ceil_div(ranges * pieces, block // per_piece)
     writes_value = "value" in plan.views
-    fields = {"spans": spans, "span_size": size, "pieces": pieces, "blocks": blocks}
-    fields |= {"team": team, "crew": crew, "writes_value": writes_value}
-    fields["sums"] = writes_value and plan.group_size != 1
+    fields = {"ranges": ranges, "range_size": size, "pieces": pieces, "blocks": blocks}
+    fields |= {"threads_per_item": per_item, "threads_per_piece": per_piece}
+    fields |= {"writes_value": writes_value, "sums": writes_value and plan.group_size != 1}
     return Launch(kernel, min(blocks, limits.most_blocks), block, fields)
 
 
 def _in_strips(plan: Plan, kernel: CudaKernel, operand: Operand | None, limits: Limits) -> Launch:
     pack = PACK_BYTES // operand.dtype.itemsize if operand else 1
-    return _spread(plan, kernel, 1, limits.block, pack * limits.packs_per_thread // 2, limits)
+    return _distribute(plan, kernel, 1, limits.block, pack * limits.packs_per_thread // 2, limits)
 
 
-def _elementwise(plan: Plan, formula: Formula[...], limits: Limits) -> Launch:
-    operands = plan.operands
-    is_plain = _PLAIN_ROLES.issuperset(operands) and plan.summed_grad is None
+def _variant_for(plan: Plan) -> str:
+    """Return the lightest of the elementwise driver's variants that serves the plan."""
+    operands, third = plan.operands, plan.operands.get("argument_2")
+    if plan.summed_grad or operands.keys() & GRAD_ROLES[1:] or (third and third.bounds):
+        return "GENERAL"
+    is_plain = _PLAIN_ROLES.issuperset(operands)
     if plan.group_size == 1:  # every element has a scale of its own, unless they are all alike
         scales = [operands[role] for role in ("grad_output", "denominator") if role in operands]
         is_plain &= not any(stride for scale in scales for _, stride in scale.axes)
-    first = operands.get("argument_0")
+    return "PLAIN" if is_plain else "WEIGHTED"
+
+
+def _elementwise(plan: Plan, formula: Formula[...], limits: Limits) -> Launch:
+    first, variant = plan.operands.get("argument_0"), _variant_for(plan)
     c_type = _c_type(plan, first)
     terms = f"[](const Job& job, auto x) {{ return formula_{formula.name}(job, x); }}"
-    call = f"elementwise<{c_type}, {str(is_plain).lower()}>(job, {terms})"
+    call = f"elementwise<{c_type}, {variant}>(job, {terms})"
     # More resident threads keep more loads in flight, but leave each fewer registers.
-    bounds = Limits.block, {"float": 4, "double": 2}.get(c_type, 3) if is_plain else 2
+    bounds = Limits.block, {"float": 4, "double": 2}.get(c_type, 3) if variant == "PLAIN" else 2
     kernel = CudaKernel(formula.roles, ("elementwise/driver",), call, bounds, formula)
     return _in_strips(plan, kernel, first, limits)
 
@@ -146,55 +152,55 @@ def _over_rows(plan: Plan, files: tuple[str, ...], call: str) -> CudaKernel:
     return CudaKernel(plan.kernel.roles, ("rows/rows", *files), call)
 
 
-def _team_for_rows(plan: Plan, input: Operand, limits: Limits) -> tuple[int, int]:
+def _threads_for_rows(plan: Plan, input: Operand, limits: Limits) -> tuple[int, int]:
     """Return the threads for each row, and for each block."""
     rows_in_a_run, row_stride = input.axes[0]
     if abs(row_stride) < abs(input.class_stride) and rows_in_a_run >= WARP // 4:
         return 1, limits.block  # strided classes: neighbouring threads take neighbouring rows
     packs = _ceil_div(plan.classes * input.dtype.itemsize, PACK_BYTES)
-    team = _power_of_two_from(_ceil_div(packs, limits.packs_per_thread))
-    if team <= WARP:
-        return team, limits.block  # few classes, which are read again from the L1 cache
-    block = min(team, limits.wide_block)
+    per_row = _power_of_two_from(_ceil_div(packs, limits.packs_per_thread))
+    if per_row <= WARP:
+        return per_row, limits.block  # few classes, which are read again from the L1 cache
+    block = min(per_row, limits.wide_block)
     return block, block
 
 
 def _one_pass(plan: Plan, limits: Limits) -> Launch:
     name, input = plan.kernel.name, plan.operands["input"]
-    team, block = _team_for_rows(plan, input, limits)
+    per_row, block = _threads_for_rows(plan, input, limits)
     if name == "nll" and not plan.has_derivatives:
-        team, block = 1, limits.block  # only the label's score is read
+        per_row, block = 1, limits.block  # only the label's score is read
     kernel = _over_rows(plan, (f"labelled/{name}",), f"{name}<{_c_type(plan, input)}>(job)")
-    return _spread(plan, kernel, team, block, 1, limits)
+    return _distribute(plan, kernel, per_row, block, 1, limits)
 
 
 def _over_classes(plan: Plan, limits: Limits) -> list[Launch]:
     input, rows = plan.operands["input"], plan.groups * plan.group_size
-    team, block = _team_for_rows(plan, input, limits)
-    shortest = limits.shortest_segment * (1 if team == 1 else 8)
-    wanted = limits.busy_threads // max(rows * team, 1)
+    per_row, block = _threads_for_rows(plan, input, limits)
+    shortest = limits.shortest_segment * (1 if per_row == 1 else 8)
+    wanted = limits.busy_threads // max(rows * per_row, 1)
     segments = max(1, min(wanted, plan.classes // shortest, limits.most_segments))
     size = _ceil_div(plan.classes, segments)
     segments = _ceil_div(plan.classes, size)
     # A block keeps as much of its row on chip as fits, and reads the rest again from L2.
     packs = _ceil_div(size * input.dtype.itemsize, PACK_BYTES * block)
     room = (limits.shared_bytes - REDUCTION_BYTES) // (PACK_BYTES * block)
-    cached = min(packs, room) if team > WARP else 0
+    cached = min(packs, room) if per_row > WARP else 0
     shared_bytes = REDUCTION_BYTES + cached * PACK_BYTES * block
 
     kernel = _class_kernel(plan, is_split=segments > 1 and rows > 0)
     if segments == 1 or rows == 0:
-        launch = _spread(plan, kernel, team, block, 1, limits)
+        launch = _distribute(plan, kernel, per_row, block, 1, limits)
         return [launch.with_fields(cached_packs=cached)._replace(shared_bytes=shared_bytes)]
 
     every_segment = Space((rows * segments,), kept=(0,))
-    by_segment = _spread(replace(plan, space=every_segment), kernel, team, block, 1, limits)
+    by_segment = _distribute(replace(plan, space=every_segment), kernel, per_row, block, 1, limits)
     by_segment = by_segment.with_fields(writes_value=False)
     rounds = [
         by_segment.with_fields(round=_MEASURE, cached_packs=cached)._replace(
             shared_bytes=shared_bytes
         ),
-        _spread(plan, kernel, 1, limits.block, 1, limits).with_fields(round=_MERGE),
+        _distribute(plan, kernel, 1, limits.block, 1, limits).with_fields(round=_MERGE),
         *[by_segment.with_fields(round=_DIFFERENTIATE)] * plan.has_derivatives,
     ]
     scratch_bytes = rows * segments * 4 * (8 if plan.is_double else 4)
@@ -225,7 +231,7 @@ def _lists(plan: Plan, limits: Limits) -> Launch:
         call = f"multilabel_margin<{_c_type(plan, plan.operands['input'])}>(job)"
     kernel = _over_rows(plan, ("multilabel/multilabel",), call)
     block = min(max(_power_of_two_from(plan.classes // 4), WARP), limits.block)
-    launch = _spread(plan, kernel, block, block, 1, limits)
+    launch = _distribute(plan, kernel, block, block, 1, limits)
     size = PACK_BYTES * plan.classes  # a score and two counts for each class
     if REDUCTION_BYTES + size <= limits.shared_bytes:
         return launch._replace(shared_bytes=REDUCTION_BYTES + size)

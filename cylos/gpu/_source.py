@@ -22,7 +22,10 @@ MOST_THREADS = 512
 # A job holds only its kernel's operands. Every other role has one last place, which stays empty.
 ROLES = MAX_OPERANDS + 1
 
-_CORE = ("math/functions", "core/job", "core/operands", "core/teams")
+_CORE = (
+    *("math/functions", "math/sums"),
+    *("core/job", "core/operands", "core/scales", "core/all_reduce", "core/grid"),
+)
 
 
 class CudaKernel(NamedTuple):

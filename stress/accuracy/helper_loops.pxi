@@ -5,8 +5,8 @@ cdef extern from "platform.h" nogil:
     void leave_float_mode(unsigned saved)
 
 
-cdef inline real lifted_exp_lowered(real x) noexcept nogil:
-    return lowered(lifted_exp(x))
+cdef inline real exp_by_upscaling(real x) noexcept nogil:
+    return downscaled(upscaled_exp(x))
 
 
 cdef inline real log_normal_alone(real x) noexcept nogil:
@@ -26,8 +26,8 @@ cdef inline void loop(
 cdef int choose_loop(str name, const real* x, real* out, index count) except -1:
     if name == "exp_nonpositive":
         loop(exp_nonpositive[real], x, out, count)
-    elif name == "lifted_exp":
-        loop(lifted_exp_lowered[real], x, out, count)
+    elif name == "upscaled_exp":
+        loop(exp_by_upscaling[real], x, out, count)
     elif name == "expm1_nonpositive":
         loop(expm1_nonpositive[real], x, out, count)
     elif name == "exp_any":

@@ -46,7 +46,7 @@ def helpers(dtype: type) -> list[Subject]:
     above_minus_one, huge = np.nextafter(dtype(-1), 0), np.nextafter(dtype(2.0**126), 0)
     return [
         helper("exp_nonpositive", "exp", 1, high=0),
-        helper("lifted_exp", "exp", 1, high=0, growth=0.2),
+        helper("upscaled_exp", "exp", 1, high=0, growth=0.2),
         helper("expm1_nonpositive", "expm1", 1, high=0),
         helper("exp_any", "exp", 1),
         helper("tanh_any", "tanh", 2.5),

@@ -79,8 +79,9 @@ def test_the_conformance_sizes_reach_every_regime(cupy, rng, monkeypatch):
         if "_rows" not in launch.kernel.call or fields.get("round"):
             return
         on_chip = fields["cached_packs"] * launch.block * 4 >= fields.get("segment_size", classes)
-        team = "thread" if fields["team"] == 1 else "warp" if fields["team"] <= 32 else "block"
-        regimes.add((team, "split" if "segments" in fields else "on chip" if on_chip else "cached"))
+        threads = fields["threads_per_item"]
+        unit = "thread" if threads == 1 else "warp" if threads <= 32 else "block"
+        regimes.add((unit, "split" if "segments" in fields else "on chip" if on_chip else "cached"))
 
     monkeypatch.setattr(_backend.Backend, "launch", note)
     monkeypatch.setattr(_backend, "_backend_of", lambda _: _backend.Backend(0))

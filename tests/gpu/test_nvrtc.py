@@ -1,24 +1,39 @@
 """NVIDIA's own compiler accepts every kernel, and makes what we expect of it. Needs no GPU."""
 
 import re
+from itertools import product
 
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
 
+from cylos._declarations.formula import formulas
 from cylos.gpu._source import OPTIONS
 from tests.support.gpu_kernels import every_kernel
 
-KERNELS = {kernel.call: kernel for kernel in every_kernel()}
-FAST_PATHS = re.compile(
-    "combine_reals|_rows<|softmax_backward|margin_of|elementwise<(?!.*return one)"
+
+def name_of(kernel):
+    """Such as nll<float> or elementwise<float, PLAIN>hinge."""
+    return kernel.call.partition("(")[0] + (kernel.formula.name if kernel.formula else "")
+
+
+KERNELS = {name_of(kernel): kernel for kernel in every_kernel()}
+FAST_PATHS = re.compile("combine_reals|_rows<|softmax_backward|multi_margin|elementwise<(?!.*>one)")
+# Where registers are scarcest, for each driver and variant.
+TIGHTEST = re.compile(
+    r"elementwise<(__nv_bfloat16, PLAIN>logistic|__half, WEIGHTED>pos_weighted|double, GENERAL>gau)"
+    r"|whole_rows<(__nv_bfloat16, (IDS|SOFTMAX)|float, (LOG_|ADJUSTED)|double, LEARNED)"
+    r"|split_rows<float, IDS|(?!elementwise)\w+(<float(, true)?>)?$"
 )
-# Unless asked for all, most formulas are compiled only where registers are scarcest.
-REPETITIVE = re.compile(
-    "elementwise<(?!float, true|__nv_bfloat16, true|double, false|.*return (logistic|one))"
-)
-SAMPLE = [
-    c for c in KERNELS if re.search(r"bfloat16, (IDS|true>.* logistic)|margin<float|add_p", c)
-]
+ON_OTHER_GPUS = {
+    75: "whole_rows<__nv_bfloat16, IDS>",
+    80: "multilabel_margin<float>",
+    100: "elementwise<__nv_bfloat16, PLAIN>logistic",
+}
+
+
+def lightest_of(formula):
+    names = (f"elementwise<float, {variant}>{formula.name}" for variant in ("PLAIN", "WEIGHTED"))
+    return next(name for name in names if name in KERNELS)
 
 
 def output_of(program, kind):
@@ -42,17 +57,19 @@ def compile_for(architecture, kernel):
 
 
 def pytest_generate_tests(metafunc):
-    every = metafunc.config.getoption("every_kernel")
-    calls = [call for call in KERNELS if every or not REPETITIVE.match(call)]
-    others = [(sm, call) for sm in (75, 80, 100) for call in SAMPLE]
-    metafunc.parametrize(("architecture", "call"), [(90, call) for call in calls] + others)
+    if metafunc.config.getoption("every_kernel"):
+        cases = [*product([90], KERNELS), *product(ON_OTHER_GPUS, ON_OTHER_GPUS.values())]
+    else:
+        sample = [*filter(TIGHTEST.match, KERNELS), *map(lightest_of, formulas())]
+        cases = [*product([90], sample), *ON_OTHER_GPUS.items()]
+    metafunc.parametrize(("architecture", "name"), cases)
 
 
-def test_no_spills_and_wide_accesses(architecture, call):
-    report, ptx = compile_for(architecture, KERNELS[call])
+def test_no_spills_and_wide_accesses(architecture, name):
+    report, ptx = compile_for(architecture, KERNELS[name])
     assert "warning" not in report, report
     # A stack frame would mean an array, or the whole Job, copied to local memory.
     assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", report)) == {"0"}, report
-    if FAST_PATHS.search(call):
+    if FAST_PATHS.search(name):
         for access in "ld", "st":
             assert re.search(rf"\b{access}(\.global)?\.(v4\.[bfu]32|v2\.[bfu]64)", ptx), access

@@ -12,6 +12,7 @@ from cylos.gpu._launches import Limits, launches_for
 from tests.support.arrays import FLOATS
 
 OTHER_DTYPES = [np.dtype(t) for t in (np.int8, np.complex64, np.complex128)]
+CHOOSING_ROLES = ("hessian", "target_grad", "grad_1")  # each may call for a heavier kernel
 
 
 def every_kernel():
@@ -20,7 +21,8 @@ def every_kernel():
     for kernel in KERNELS.values():
         is_update, is_formula = kernel.name.startswith("addc"), isinstance(kernel, Formula)
         roles = [*map(kernel.role_of, kernel.arguments)] if is_formula else ["input", "result"]
-        extras = [[], *([role] for role in ("hessian", "target_grad") if role in kernel.roles)]
+        extras = [[], *([role] for role in CHOOSING_ROLES if role in kernel.roles)]
+        extras = extras if roles else [[], ["sample_weight"]]
         for dtype, rows, optional in product(FLOATS + OTHER_DTYPES * is_update, [2, 2**20], extras):
             view = View("", dtype, (rows, 2**16), (2**20, dtype.itemsize), (0, 1))
             space = Space(view.shape, (), (0,), None if is_formula or is_update else 1)

@@ -1,6 +1,6 @@
 """One build for all kernels that differ only in their formula.
 
-Each build takes seconds, and there are eight kernels for each formula.
+Each build takes seconds, and there are up to twelve kernels for each formula.
 """
 
 import re

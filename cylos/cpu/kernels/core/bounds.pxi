@@ -1,4 +1,4 @@
-# Range checks. A value out of range is replaced by NaN, which the formulas then spread.
+# Range checks. A value out of range is replaced by NaN, which the formulas then propagate.
 
 from libc.math cimport NAN
 
@@ -12,26 +12,26 @@ cdef inline bint all_plainly_inside(
 ) noexcept nogil:
     """A quick test for 0 <= low, from which on floats are ordered as their bits are."""
     cdef uint32_t first = float_bits(low), farthest = 0
-    cdef index line, i
-    for line in range(count // LANES):
+    cdef index vector, i
+    for vector in range(count // LANES):
         for i in range(LANES):
-            farthest = max(farthest, float_bits(values[line * LANES + i]) - first)
+            farthest = max(farthest, float_bits(values[vector * LANES + i]) - first)
     return farthest <= float_bits(high) - first
 
 
 cdef inline bint any_outside(const Layout* layout, const real* values, index count) noexcept nogil:
     """`count` is a multiple of LANES."""
     cdef real low = <real>layout.low, high = <real>layout.high, x
-    cdef real[LANES] found  # of the values' own width, which spares the vectors a repacking
-    cdef index line, i
+    cdef real[LANES] found  # of the values' own width, which spares a repacking
+    cdef index vector, i
     if real is float:
         if all_plainly_inside(values, count, at_least(low, <float>0), high):
             return False
     for i in range(LANES):
         found[i] = 0
-    for line in range(count // LANES):
+    for vector in range(count // LANES):
         for i in range(LANES):
-            x = values[line * LANES + i]
+            x = values[vector * LANES + i]
             found[i] = <real>1 if is_outside(x, low, high) else found[i]
     return fold_sum(found) != 0
 

@@ -106,7 +106,7 @@ cdef inline void encode_all(const number* buffer, index count, stored* destinati
 cdef inline void overshoot_runs(
     const stored* data, Patch* patch, index step, number* buffer
 ) noexcept nogil:
-    """Read short runs a whole vector each, and leave in `patch` those that end the patch.
+    """Read short runs a whole register each, and leave in `patch` those that end the patch.
 
     Beyond a run lie later ones, which overwrite what is read, and gaps too short for a page.
     """

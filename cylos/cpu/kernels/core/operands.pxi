@@ -83,7 +83,7 @@ cdef inline double item_of(const Operand* operand, index position) noexcept nogi
 cdef inline number* place_for(
     const Operand* operand, index start, index count, number* buffer
 ) noexcept nogil:
-    """The operand's own memory if whole lines can be used there as they lie, else `buffer`."""
+    """The operand's own memory if whole vectors can be used there as they lie, else `buffer`."""
     cdef Patch patch
     if operand.data == NULL or count % LANES != 0 or not holds(operand, buffer):
         return buffer
@@ -96,11 +96,11 @@ cdef inline number* place_for(
 cdef const number* fetch(
     const Operand* operand, index start, index count, number* buffer
 ) noexcept nogil:
-    """Items as whole lines. The last item is repeated as padding, so padding is never at fault."""
+    """Items as whole vectors. The padding repeats the last item, so it is never at fault."""
     cdef number* place = place_for(operand, start, count, buffer)
     if place == buffer:
         gather(operand, start, count, buffer)
-        fill(buffer + count, whole_lines(count) - count, buffer[count - 1])
+        fill(buffer + count, whole_vectors(count) - count, buffer[count - 1])
     return place
 
 

@@ -6,14 +6,14 @@ cdef extern from "platform.h" nogil:
     void prefetch(uintptr_t address)
     void prefetch_to_l2(uintptr_t address)
 
-# Memory that a later step will need, to be requested a line at a time during this one.
+# Memory that a later step will need, to be requested a vector at a time during this one.
 ctypedef struct Lookahead:
     uintptr_t address
-    index pitch  # bytes from line to line
+    index pitch  # bytes from vector to vector
 
 
 cdef inline Lookahead lookahead_at(const void* address, index pitch) noexcept nogil:
-    # An unaligned line starts in the cache line where the one before it ends.
+    # An unaligned vector starts in the cache line where the one before it ends.
     return Lookahead(<uintptr_t>address + CACHE_LINE - 1, pitch)
 
 
@@ -30,11 +30,11 @@ cdef inline void request_with(
     ahead.address += ahead.pitch
 
 
-cdef inline void request_line(Lookahead* ahead, size_t itemsize) noexcept nogil:
-    """Prefetch a line of items of that size, and move on to the next."""
+cdef inline void request_vector(Lookahead* ahead, size_t itemsize) noexcept nogil:
+    """Prefetch a vector of items of that size, and move on to the next."""
     request_with(prefetch, ahead, itemsize)
 
 
-cdef inline void request_distant_line(Lookahead* ahead, size_t itemsize) noexcept nogil:
-    """The same, for a line that would crowd the L1 cache long before it is needed."""
+cdef inline void request_distant_vector(Lookahead* ahead, size_t itemsize) noexcept nogil:
+    """The same, for a vector that would crowd the L1 cache long before it is needed."""
     request_with(prefetch_to_l2, ahead, itemsize)

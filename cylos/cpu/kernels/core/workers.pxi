@@ -11,7 +11,7 @@ cdef extern from "platform.h" nogil:
     index fetch_add(index* counter, index amount)
 
 cdef enum:
-    # What a thread takes before the team meets again: a few milliseconds for most kernels,
+    # What a thread takes before all meet again: a few milliseconds for most kernels,
     # and a fifth of a second for the slowest.
     WAVE_ELEMENTS = 1 << 23
 
@@ -39,14 +39,14 @@ cdef inline int threads_for(const Job* job, const Schedule* schedule) noexcept n
     return max(1, min(job.threads, schedule.tasks))
 
 
-cdef inline size_t share_size(size_t scratch_size) noexcept nogil:
-    """A thread's share of a workspace: a Worker, and then its scratch."""
+cdef inline size_t worker_size(size_t scratch_size) noexcept nogil:
+    """A thread's part of a workspace: a Worker, and then its scratch."""
     return CACHE_LINE + whole_cache_lines(scratch_size)
 
 
 cdef size_t workspace_size(const Job* job, Schedule schedule, size_t scratch_size) noexcept nogil:
     cdef size_t sums_size = schedule.tasks * sizeof(double) if schedule.pieces > 1 else 0
-    return CACHE_LINE + threads_for(job, &schedule) * share_size(scratch_size) + sums_size
+    return CACHE_LINE + threads_for(job, &schedule) * worker_size(scratch_size) + sums_size
 
 
 cdef double take_tasks(
@@ -67,35 +67,35 @@ cdef double take_tasks(
 
 
 cdef void run_wave(
-    Job* job, const Schedule* schedule, index first, index stop, char* shares, size_t share
+    Job* job, const Schedule* schedule, index first, index stop, char* workers, size_t pitch
 ) noexcept nogil:
     cdef int threads = min(job.threads, stop - first), thread
     cdef index number
     if threads <= 1:
         for number in range(first, stop):
-            run_task(job, schedule, number, <Worker*>shares)
+            run_task(job, schedule, number, <Worker*>workers)
         return
     cdef double start = perf_counter(), work = 0
     cdef Wave wave = Wave(first, stop, threads)
     for thread in prange(threads, num_threads=threads, schedule="static"):
-        work += take_tasks(job, schedule, &wave, <Worker*>(shares + thread * share))
+        work += take_tasks(job, schedule, &wave, <Worker*>(workers + thread * pitch))
     cdef double elapsed = perf_counter() - start
     job.seconds_saved += work - elapsed
     job.seconds_stalled += elapsed - work / threads
 
 
-cdef int run_waves(Job* job, const Schedule* schedule, char* shares, size_t share) except -1 nogil:
+cdef int run_waves(Job* job, const Schedule* schedule, char* workers, size_t pitch) except -1 nogil:
     """Signal handlers run between two waves, where they are free to raise or to call cylos."""
     cdef index elements = job.groups * job.group_size * job.classes
     if elements <= WAVE_ELEMENTS or job.is_in_place:  # stopping would leave its input half written
-        run_wave(job, schedule, 0, schedule.tasks, shares, share)
+        run_wave(job, schedule, 0, schedule.tasks, workers, pitch)
         return 0
     cdef index size = job.threads * ceil_div(WAVE_ELEMENTS, ceil_div(elements, schedule.tasks))
     cdef index first = 0, stop
     cdef double last_check = perf_counter()
     while first < schedule.tasks:
         stop = schedule.tasks if schedule.tasks - first < 2 * size else first + size
-        run_wave(job, schedule, first, stop, shares, share)
+        run_wave(job, schedule, first, stop, workers, pitch)
         first = stop
         if perf_counter() - last_check > SECONDS_BETWEEN_SIGNAL_CHECKS:
             with gil:
@@ -108,18 +108,18 @@ cdef int run_in(void* workspace, Job* job, Schedule schedule, size_t scratch_siz
     """Run every task, and gather what the threads found."""
     cdef int threads = threads_for(job, &schedule), thread
     cdef index group
-    cdef size_t share = share_size(scratch_size)
-    cdef char* shares = <char*>whole_cache_lines(<uintptr_t>workspace)
-    schedule.piece_sums = <double*>(shares + threads * share)
+    cdef size_t pitch = worker_size(scratch_size)
+    cdef char* workers = <char*>whole_cache_lines(<uintptr_t>workspace)
+    schedule.piece_sums = <double*>(workers + threads * pitch)
     for thread in range(threads):
-        (<Worker*>(shares + thread * share))[0] = Worker(
-            shares + thread * share + CACHE_LINE, NO_FAULT
+        (<Worker*>(workers + thread * pitch))[0] = Worker(
+            workers + thread * pitch + CACHE_LINE, NO_FAULT
         )
 
-    run_waves(job, &schedule, shares, share)
+    run_waves(job, &schedule, workers, pitch)
 
     for thread in range(threads):
-        job.fault = earlier(job.fault, (<Worker*>(shares + thread * share)).fault)
+        job.fault = earlier(job.fault, (<Worker*>(workers + thread * pitch)).fault)
     if has(job, VALUE) and schedule.pieces > 1:
         add_pieces(job, &schedule)
     elif has(job, VALUE) and job.group_size == 0:

@@ -4,12 +4,6 @@
 # cache. segments.pxi has the rounds that split rows take.
 
 
-cdef inline Lookahead lookahead_at_probabilities(const Job* job, const Tile* tile) noexcept nogil:
-    if objective_of(job).goal != ENTROPY_OF_PROBABILITIES:
-        return no_lookahead(job)
-    return lookahead_at_tile(operand_in(job, TARGET), tile)
-
-
 cdef void run_whole_rows(
     const Job* job, Task* task, index start, index count, const int64_t* labels, real* table
 ) noexcept nogil:
@@ -46,7 +40,7 @@ cdef void run_rows(const Job* job, Task* task, real* table) noexcept nogil:
             run_whole_rows(job, task, start, count, labels, table)
         if has(job, VALUE):
             find_values(job, table)
-            deliver(job, task, start, count, table + ROW_LOSS)
+            deliver(job, task, start, count, table + ROW_VALUE)
         start += count
 
 

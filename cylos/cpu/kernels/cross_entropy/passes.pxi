@@ -57,7 +57,7 @@ cdef void measure_tile(
     if has_ids(job):
         measure_labels(job, tile, logits, labels, table, is_plain(job))
     cdef bint stores = will_write and writes_from_exponentials(job)
-    exponentiate(tile, logits, table, ahead, not is_plain(job), stores, table + EXCESS)
+    exponentiate(tile, logits, table, ahead, not is_plain(job), stores, table + OTHER_EXPS)
 
 
 cdef void reread_tile(
@@ -86,6 +86,7 @@ cdef void write_tile(
     const Job* job, Task* task, const Tile* tile, const int64_t* labels, real* table
 ) noexcept nogil:
     cdef real* values = scratch_tile(job, task, LOGITS, table)
+    cdef real[LANES] shortfalls
     if is_masked(tile, table):
         clear_tile(output_of(job), tile)
         if has(job, HESSIAN):
@@ -96,10 +97,11 @@ cdef void write_tile(
         store_log_probabilities(output_of(job), tile, values, table)
     elif is_plain(job):
         if has_ids(job):
-            find_shortfalls(tile, table, table + PULL)
-            subtract_at_labels(tile, labels, values, table + PULL)
+            fill(&shortfalls[0], LANES, <real>0)
+            find_shortfalls(tile, table, &shortfalls[0])
+            subtract_at_labels(tile, labels, values, &shortfalls[0])
         find_factors(tile, has_ids(job), table)
-        cancel_lift(tile, values, table + ROW_FACTOR)
+        undo_upscaling(tile, values, table + ROW_FACTOR)
         store_derivatives(output_of(job), tile, values, table)
     else:
         if has(job, INPUT_GRAD):
@@ -114,4 +116,4 @@ cdef void find_values(const Job* job, real* table) noexcept nogil:
         find_losses(job, table)
         return
     for r in range(LANES):
-        table[ROW_LOSS + r] = log_sum_exp(table + r)
+        table[ROW_VALUE + r] = log_sum_exp(table + r)

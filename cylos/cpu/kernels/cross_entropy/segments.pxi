@@ -28,20 +28,22 @@ cdef void merge_segments(const Job* job, index row, real* table) noexcept nogil:
     """Put the statistics of a whole row in the table's first place."""
     cdef index segments = objective_of(job).tiling.segments, s, top = 0
     cdef const real* all = statistics_of(job, row, 0, table)
-    cdef Sum excess = Sum(0, 0), mass = Sum(0, 0), spread = Sum(0, 0)
-    cdef real peak, part_peak, part_excess, part_mass, part_spread, gap
+    cdef Sum other_exps = Sum(0, 0), coef_sum = Sum(0, 0), gap_sum = Sum(0, 0)
+    cdef real peak, part_peak, part_exps, part_coef_sum, part_gap_sum, gap
     for s in range(segments):
         top = s if all[s * STATISTICS] > all[top * STATISTICS] else top
     peak = all[top * STATISTICS]
     for s in range(segments):
-        part_peak, part_excess, part_mass, part_spread = all[0], all[1], all[2], all[3]
+        part_peak, part_exps, part_coef_sum, part_gap_sum = all[0], all[1], all[2], all[3]
         gap = gap_below(peak, part_peak)
-        add(&excess, part_excess if s == top else (1 + lowered(part_excess)) * lifted_exp(-gap))
-        add(&mass, part_mass)
-        add(&spread, part_spread + times(part_mass, gap))
+        if s != top:
+            part_exps = (1 + downscaled(part_exps)) * upscaled_exp(-gap)
+        add(&other_exps, part_exps)
+        add(&coef_sum, part_coef_sum)
+        add(&gap_sum, part_gap_sum + times(part_coef_sum, gap))
         all += STATISTICS
-    table[PEAK], table[EXCESS] = peak, <real>total_of(&excess)
-    table[MASS], table[SPREAD] = <real>total_of(&mass), <real>total_of(&spread)
+    table[PEAK], table[OTHER_EXPS] = peak, <real>total_of(&other_exps)
+    table[COEF_SUM], table[GAP_SUM] = <real>total_of(&coef_sum), <real>total_of(&gap_sum)
 
 
 cdef void measure_segment(const Job* job, Task* task, real* table) noexcept nogil:
@@ -58,7 +60,7 @@ cdef void measure_segment(const Job* job, Task* task, real* table) noexcept nogi
     read_rows(job, task, tile.row, tile.rows, table, labels)
     measure_tile(job, task, &tile, labels, table, ahead, parks)
     if parks and not is_masked(&tile, table):
-        fill(table + ROW_FACTOR, LANES, lowered(<real>1))
+        fill(table + ROW_FACTOR, LANES, downscaled(<real>1))
         store_scaled(
             output_of(job), &tile, scratch_tile(job, task, LOGITS, table), table + ROW_FACTOR
         )
@@ -77,7 +79,7 @@ cdef void rescale_parked(
     find_shortfalls(tile, table, &own[0])
     for r in range(tile.rows):
         gap = gap_below(table[PEAK + r], statistics_of(job, tile.row + r, segment, table)[0])
-        own[r] = times(table[ROW_FACTOR + r], -lowered(own[r])) * table[SCALE_REST + r]
+        own[r] = times(table[ROW_FACTOR + r], -downscaled(own[r])) * table[SCALE_REST + r]
         table[ROW_FACTOR + r] *= exp_nonpositive(-gap)
         labels[r] = labels[r] if has_class(tile, labels[r]) else NO_LABEL
     load_logits(grad, tile, exps, &unused[0])
@@ -98,8 +100,8 @@ cdef void differentiate_segment(const Job* job, Task* task, real* table) noexcep
         merged = statistics_of(job, tile.row + r, tiling.segments, table)
         for k in range(STATISTICS):
             table[PEAK + k * LANES + r] = merged[k]
-        if is_plain(job) and table[MASS + r] != 0:  # then the spread is the label's gap times it
-            table[HIDDEN + r] = lifted_exp(-table[SPREAD + r] / table[MASS + r])
+        if is_plain(job) and table[COEF_SUM + r] != 0:  # then the sums have only the label's term
+            table[HIDDEN + r] = upscaled_exp(-table[GAP_SUM + r] / table[COEF_SUM + r])
     if parks_exponentials(job, table) and not is_masked(&tile, table):
         rescale_parked(job, task, &tile, labels, table)
         return

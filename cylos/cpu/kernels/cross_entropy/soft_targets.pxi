@@ -1,5 +1,11 @@
 # Cross-entropy's coefficients apart from a class id's own: probabilities, and what smoothing
-# spreads, times the class weights.
+# adds, times the class weights.
+
+
+cdef inline Lookahead lookahead_at_probabilities(const Job* job, const Tile* tile) noexcept nogil:
+    if objective_of(job).goal != ENTROPY_OF_PROBABILITIES:
+        return no_lookahead(job)
+    return lookahead_at_tile(operand_in(job, TARGET), tile)
 
 
 cdef void validate_probabilities(
@@ -7,16 +13,16 @@ cdef void validate_probabilities(
 ) noexcept nogil:
     cdef const Layout* layout = operand_in(job, TARGET).layout
     cdef real[LANES] weights
-    cdef index run, line, lane, row, label
+    cdef index run, vector, lane, row, label
     if not any_outside(layout, values, size_of(tile)):
         return
     for run in range(runs_in(tile)):
         to_lanes(tile, table + ROW_WEIGHT + run, &weights[0])
-        for line in range(tile.lines):
+        for vector in range(tile.vectors):
             lane = poison_outside(layout, values, &weights[0], LANES, values)
             if lane >= 0:
                 row = lane if tile.across else run
-                label = line if tile.across else line * LANES + lane
+                label = vector if tile.across else vector * LANES + lane
                 report(task, TARGET, (tile.row + row) * job.classes + tile.first_class + label)
             values += LANES
 
@@ -28,13 +34,13 @@ cdef void weigh_classes(const Job* job, const Tile* tile, real* coefficients) no
     run.rows = tile.rows if tile.across else 1
     for r in range(runs_in(tile)):
         run.row = tile.row + r
-        for block in range(ceil_div(tile.lines, BLOCK_LINES)):
-            first = block * BLOCK_LINES
+        for block in range(ceil_div(tile.vectors, BLOCK_VECTORS)):
+            first = block * BLOCK_VECTORS
             part = part_of(&run, first)
             load_tile(operand_in(job, WEIGHT), &part, &weights[0], <real>0)
-            for i in range(part.lines * LANES):
+            for i in range(part.vectors * LANES):
                 coefficients[i] = times(coefficients[i], weights[i])
-            coefficients += part.lines * LANES
+            coefficients += part.vectors * LANES
 
 
 cdef void load_coefficients(
@@ -43,7 +49,7 @@ cdef void load_coefficients(
     cdef real* into = scratch_tile(job, task, COEFFICIENT_TILE, <real*>table)
     cdef double smoothing = objective_of(job).smoothing
     cdef real kept = <real>(1 - smoothing), shared = <real>(smoothing / job.classes)
-    cdef index run, i, pitch = tile.lines * LANES
+    cdef index run, i, pitch = tile.vectors * LANES
     if has_ids(job):
         fill(into, size_of(tile), <real>0)
     else:

@@ -18,7 +18,7 @@ cdef void cap_logits(const Job* job, Task* task, const Tile* tile, real* peaks) 
     cdef real* slopes = scratch_tile(job, task, CAP_SLOPES, peaks)
     cdef real* bends
     cdef real cap = cap_of(job, peaks), ratio, capped, slope
-    cdef index i, size = size_of(tile), pitch = tile.lines * LANES
+    cdef index i, size = size_of(tile), pitch = tile.vectors * LANES
     for i in range(size):
         ratio = logits[i] / cap
         capped, slope = cap * tanh_any(ratio), sech_squared(ratio)

@@ -9,7 +9,7 @@ cdef inline void combine(
     const number* a,
     const number* b,
     number value,
-    index lines,
+    index vectors,
     bint divides,
     Unaliased results,
 ) noexcept nogil:
@@ -20,12 +20,12 @@ cdef inline void combine(
         lookahead_at(<number*>results + LEAD, LANES * sizeof(number)),
     ]
     cdef number* out = <number*>results
-    cdef index line, lane, i
-    for line in range(lines):
+    cdef index vector, lane, i
+    for vector in range(vectors):
         for i in range(4):
-            request_line(&ahead[i], sizeof(number))
+            request_vector(&ahead[i], sizeof(number))
         for lane in range(LANES):
-            i = line * LANES + lane
+            i = vector * LANES + lane
             if number is int64_t:  # unsigned arithmetic wraps
                 out[i] = <uint64_t>x[i] + <uint64_t>value * <uint64_t>a[i] * <uint64_t>b[i]
             elif divides:
@@ -86,7 +86,7 @@ cdef inline Operand imaginary_part(const Operand* operand) noexcept nogil:
 cdef void gather_complex(
     const Job* job, Role role, index start, index count, real* parts
 ) noexcept nogil:
-    """Read the real parts into one line, and the imaginary parts into the next."""
+    """Read the real parts into one vector, and the imaginary parts into the next."""
     cdef const Operand* operand = operand_in(job, role)
     cdef Operand imaginary = imaginary_part(operand)
     gather(operand, start, count, parts)

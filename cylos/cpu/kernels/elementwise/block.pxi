@@ -7,9 +7,9 @@ cdef enum:
     HESSIAN_TERM = GRAD_TERMS + MAX_ARGUMENTS
     TERMS = HESSIAN_TERM + 1
 
-# Whole lines of the computing type, contiguous. No result may overlap an argument.
+# Whole vectors of the computing type, contiguous. No result may overlap an argument.
 ctypedef struct Block:
-    index lines
+    index vectors
     const void* arguments[MAX_ARGUMENTS]
     const double* options
     double scale  # of the derivatives

@@ -12,10 +12,10 @@ cdef const real* fetch_validated(
     cdef const real* values = buffer
     if not is_read:
         values = fetch(operand, start, count, buffer)
-    if not (operand.layout.bounded and any_outside(operand.layout, values, whole_lines(count))):
+    if not (operand.layout.bounded and any_outside(operand.layout, values, whole_vectors(count))):
         return values
     cdef const real* weights = fetch_weights(job, start, count, scratch)
-    cdef index bad = poison_outside(operand.layout, values, weights, whole_lines(count), buffer)
+    cdef index bad = poison_outside(operand.layout, values, weights, whole_vectors(count), buffer)
     if bad >= 0:
         report(task, ARGUMENT_0 + argument, start + bad)
     return buffer
@@ -42,8 +42,8 @@ cdef void run_block(
         )
     if not job.has_results:
         return
-    block.lines, block.scale = ceil_div(count, LANES), 1
-    block.options = job.options
+    block.vectors, block.scale = ceil_div(count, LANES), 1
+    block.options = <const double*>job.options
 
     cdef bint weighted = has(job, WEIGHT) or has(job, SAMPLE_WEIGHT)
     cdef Scale scale

@@ -1,7 +1,7 @@
 # A block's buffers, and the way of its results from there to their arrays.
 
 cdef enum:
-    # The odd line keeps the buffers off each other's cache sets.
+    # The odd vector keeps the buffers off each other's cache sets.
     BUFFER = LONG_BLOCK + LANES
     LONG_RUN = 4 * LANES
     LEAD = 4 * LANES  # of prefetching

@@ -20,15 +20,15 @@ cdef inline void sweep(
     cdef real[MAX_ARGUMENTS] arguments
     cdef real[MAX_OPTIONS] options
     cdef real[TERMS] terms
-    cdef index line, lane, i
+    cdef index vector, lane, i
     for i in range(MAX_OPTIONS):
         options[i] = <real>block.options[i]
-    for line in range(block.lines):
-        request_line(&firsts, sizeof(real))
-        request_line(&seconds, sizeof(real))
-        request_line(&results, sizeof(real))
+    for vector in range(block.vectors):
+        request_vector(&firsts, sizeof(real))
+        request_vector(&seconds, sizeof(real))
+        request_vector(&results, sizeof(real))
         for lane in range(LANES):
-            i = line * LANES + lane
+            i = vector * LANES + lane
             arguments[0], arguments[1], arguments[2] = first[i], second[i], third[i]
             formula(&arguments[0], &options[0], &terms[0])
             if has_loss:

@@ -4,8 +4,8 @@
 # of the two axes, whose targets are transposed first.
 
 cdef enum:
-    RECTANGLE_LINES = 8  # along the first's contiguous axis
-    RECTANGLE_RUNS = 2 * BLOCK_LINES  # along the target's
+    RECTANGLE_VECTORS = 8  # along the first's contiguous axis
+    RECTANGLE_RUNS = 2 * BLOCK_VECTORS  # along the target's
 
 
 cdef bint has_transposed_second(const Job* job) noexcept nogil:
@@ -21,30 +21,30 @@ cdef void run_rectangle(const Job* job, Task* task, real* scratch) noexcept nogi
     cdef const Operand* target = operand_in(job, ARGUMENT_1)
     cdef const Layout* layout = target.layout
     cdef index across = ceil_div(layout.shape[1], RECTANGLE_RUNS)
-    cdef index first = task.number // across * RECTANGLE_LINES * LANES
+    cdef index first = task.number // across * RECTANGLE_VECTORS * LANES
     cdef index first_run = task.number % across * RECTANGLE_RUNS
-    cdef index count = min(RECTANGLE_LINES * LANES, layout.shape[0] - first)
+    cdef index count = min(RECTANGLE_VECTORS * LANES, layout.shape[0] - first)
     cdef index runs = min(<index>RECTANGLE_RUNS, layout.shape[1] - first_run)
-    cdef real* stage = buffer_at(scratch, BUFFERS)  # for each line, that line of every run
+    cdef real* stage = buffer_at(scratch, BUFFERS)  # for each vector, that vector of every run
     cdef real* buffer = buffer_at(scratch, ARGUMENT_BUFFERS + 1)
-    cdef index line, run, block
+    cdef index vector, run, block
     cdef Patch patch = Patch(NULL, 0, layout.strides[0], 0, layout.itemsize, LANES)
-    for line in range(ceil_div(count, LANES)):
-        for block in range(ceil_div(runs, BLOCK_LINES)):
-            run = block * BLOCK_LINES
-            patch.data = target.data + (first + line * LANES) * patch.stride
+    for vector in range(ceil_div(count, LANES)):
+        for block in range(ceil_div(runs, BLOCK_VECTORS)):
+            run = block * BLOCK_VECTORS
+            patch.data = target.data + (first + vector * LANES) * patch.stride
             patch.data += (first_run + run) * layout.itemsize
-            patch.length = min(<index>LANES, count - line * LANES)
-            patch.runs = min(<index>BLOCK_LINES, runs - run)
-            read_transposed(target, &patch, stage + (line * RECTANGLE_RUNS + run) * LANES)
+            patch.length = min(<index>LANES, count - vector * LANES)
+            patch.runs = min(<index>BLOCK_VECTORS, runs - run)
+            read_transposed(target, &patch, stage + (vector * RECTANGLE_RUNS + run) * LANES)
     for run in range(runs):
-        for line in range(ceil_div(count, LANES)):
+        for vector in range(ceil_div(count, LANES)):
             memcpy(
-                buffer + line * LANES,
-                stage + (line * RECTANGLE_RUNS + run) * LANES,
+                buffer + vector * LANES,
+                stage + (vector * RECTANGLE_RUNS + run) * LANES,
                 LANES * sizeof(real),
             )
-        fill(buffer + count, whole_lines(count) - count, buffer[count - 1])
+        fill(buffer + count, whole_vectors(count) - count, buffer[count - 1])
         run_block(job, task, (first_run + run) * layout.shape[0] + first, count, scratch, True)
 
 
@@ -57,9 +57,9 @@ cdef void rectangle_task(const Job* job, Task* task) noexcept nogil:
 
 cdef int run_transposed(Job* job) except -1 nogil:
     cdef const Layout* layout = operand_in(job, ARGUMENT_1).layout
-    cdef index down = ceil_div(layout.shape[0], RECTANGLE_LINES * LANES)
+    cdef index down = ceil_div(layout.shape[0], RECTANGLE_VECTORS * LANES)
     cdef index tasks = down * ceil_div(layout.shape[1], RECTANGLE_RUNS)
     cdef Schedule schedule = schedule_numbered(rectangle_task, tasks)
-    cdef index size = BUFFERS * BUFFER + RECTANGLE_LINES * RECTANGLE_RUNS * LANES
+    cdef index size = BUFFERS * BUFFER + RECTANGLE_VECTORS * RECTANGLE_RUNS * LANES
     schedule.pieces = tasks if job.groups == 1 else 1
     return run_schedule(job, schedule, size * real_size(job))

@@ -15,15 +15,15 @@ cdef const real* fetch_weights(
     )
     cdef real weight, sample_weight, both
     cdef index i
-    for i in range(whole_lines(count)):
+    for i in range(whole_vectors(count)):
         weight, sample_weight = weights[i], sample_weights[i]
         both = times(weight, sample_weight)
         product[i] = <real>0 if sample_weight == 0 else both
     return product
 
 
-cdef inline void weigh_lines(
-    index lines,
+cdef inline void weigh_vectors(
+    index vectors,
     const real* weights,
     const real* scales,
     index scale_pitch,
@@ -35,16 +35,16 @@ cdef inline void weigh_lines(
     Lookahead ahead,
 ) noexcept nogil:
     """Weigh losses where they are, and derivatives on their way."""
-    cdef index line, lane, i
+    cdef index vector, lane, i
     cdef real factor
-    for line in range(lines):
-        request_line(&ahead, sizeof(real))
+    for vector in range(vectors):
+        request_vector(&ahead, sizeof(real))
         for lane in range(LANES):
-            i = line * LANES + lane
+            i = vector * LANES + lane
             if has_losses:
                 (<real*>losses)[i] = times(weights[i], (<real*>losses)[i])
             if has_derivatives:
-                factor = times(weights[i], scales[line * scale_pitch + lane])
+                factor = times(weights[i], scales[vector * scale_pitch + lane])
                 (<real*>weighed)[i] = times(factor, derivatives[i])
 
 
@@ -57,12 +57,12 @@ cdef void weigh_results(
     cdef real* losses = buffer_at(scratch, TERM_BUFFERS + LOSS_TERM)
     cdef real* scales = buffer_at(scratch, SCALE_BUFFER)
     cdef real* weighed = buffer_at(scratch, WEIGHED_BUFFER)
-    cdef index lines = ceil_div(count, LANES)
+    cdef index vectors = ceil_div(count, LANES)
     cdef real* values
     cdef real* place
     cdef int term
     if not job.has_derivatives:
-        weigh_lines(lines, weights, NULL, 0, True, False, losses, NULL, NULL, ahead)
+        weigh_vectors(vectors, weights, NULL, 0, True, False, losses, NULL, NULL, ahead)
         return
     cdef bint has_losses = wants_term(job, LOSS_TERM)  # which go with the first derivative
     cdef index pitch = 0 if has_one_scale(job, start, count) else LANES
@@ -75,9 +75,9 @@ cdef void weigh_results(
         values = buffer_at(scratch, TERM_BUFFERS + term)
         place = place_for(operand_in(job, role_of_term(term)), start, count, weighed)
         if has_losses:
-            weigh_lines(lines, weights, scales, pitch, True, True, losses, values, place, ahead)
+            weigh_vectors(vectors, weights, scales, pitch, True, True, losses, values, place, ahead)
         else:
-            weigh_lines(lines, weights, scales, pitch, False, True, NULL, values, place, ahead)
+            weigh_vectors(vectors, weights, scales, pitch, False, True, NULL, values, place, ahead)
         has_losses = False
         if is_split:
             apply_rests(job, start, count, place)

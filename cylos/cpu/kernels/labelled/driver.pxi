@@ -28,8 +28,8 @@ cdef inline void run_labelled_rows(
             r += tile.rows
         if has(job, VALUE):
             for r in range(count):
-                table[ROW_LOSS + r] = times(table[ROW_WEIGHT + r], table[ROW_LOSS + r])
-            deliver(job, task, start, count, table + ROW_LOSS)
+                table[ROW_VALUE + r] = times(table[ROW_WEIGHT + r], table[ROW_VALUE + r])
+            deliver(job, task, start, count, table + ROW_VALUE)
         start += count
 
 

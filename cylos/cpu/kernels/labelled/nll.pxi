@@ -8,13 +8,13 @@ cdef void negate_labels(
 ) noexcept nogil:
     cdef const Operand* grad = operand_in(job, INPUT_GRAD)
     cdef real nan = NAN
-    cdef Patch whole_row
+    cdef Patch spoiled
     cdef index r
     cdef int64_t faults = 0
     if has(job, VALUE):
-        read_at_labels(operand_in(job, INPUT), tile.row, tile.rows, labels, table + ROW_LOSS)
+        read_at_labels(operand_in(job, INPUT), tile.row, tile.rows, labels, table + ROW_VALUE)
     for r in range(tile.rows):
-        table[ROW_LOSS + r] = -table[ROW_LOSS + r]
+        table[ROW_VALUE + r] = -table[ROW_VALUE + r]
         table[ROW_FACTOR + r] *= -table[SCALE_REST + r]
     if not job.has_derivatives:
         return
@@ -24,9 +24,9 @@ cdef void negate_labels(
         faults |= labels[r] == BAD_LABEL
     for r in range(tile.rows if faults else 0):
         if labels[r] == BAD_LABEL:
-            whole_row = Patch(NULL, 1, 0, job.classes, grad.layout.class_stride, 0)
-            whole_row.data = locate(grad, tile.row + r, 1).data
-            write_patch(grad.layout.dtype, &whole_row, &nan)
+            spoiled = Patch(NULL, 1, 0, job.classes, grad.layout.class_stride, 0)
+            spoiled.data = locate(grad, tile.row + r, 1).data
+            write_patch(grad.layout.dtype, &spoiled, &nan)
 
 
 cdef void nll_task(const Job* job, Task* task) noexcept nogil:

@@ -30,23 +30,23 @@ cdef void subtract_smoothed_labels(
     cdef real[LANES] amount
     cdef double alpha = job.options[SMOOTH_ALPHA]
     cdef real elsewhere = <real>(alpha / (job.classes - 1) if job.classes > 1 else 0)
-    cdef index first = 0, line, i
+    cdef index first = 0, vector, i
     cdef Tile part
     fill(&amount[0], LANES, <real>(1 - alpha - elsewhere))
-    while first < tile.lines:
+    while first < tile.vectors:
         part = part_of(tile, first)
         load_tile(operand_in(job, INPUT), &part, &values[0], <real>0)
         subtract_at_labels(&part, labels, &values[0], &amount[0])
-        for line in range(part.lines):
-            request_line(&ahead, sizeof(real))
+        for vector in range(part.vectors):
+            request_vector(&ahead, sizeof(real))
             for i in range(LANES):
-                values[line * LANES + i] -= elsewhere
+                values[vector * LANES + i] -= elsewhere
         if has(job, ELEMENT_SCALE):
             load_tile(operand_in(job, ELEMENT_SCALE), &part, &incoming[0], <real>0)
-            for i in range(part.lines * LANES):
+            for i in range(part.vectors * LANES):
                 values[i] *= incoming[i]
         store_derivatives(operand_in(job, RESULT), &part, &values[0], table)
-        first += part.lines
+        first += part.vectors
 
 
 cdef void softmax_backward_task(const Job* job, Task* task) noexcept nogil:

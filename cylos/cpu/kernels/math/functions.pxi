@@ -9,7 +9,7 @@ cdef extern from "platform.h":
     const bint FUSES_MULTIPLY_ADD
 
 cdef enum:
-    LIFT_BITS = 32  # a "lifted" number is kept 2^32 times too large, further from underflow
+    UPSCALE_BITS = 32  # an upscaled number is kept 2^32 times too large, further from underflow
 
 
 cdef inline real magnitude(real x) noexcept nogil:
@@ -49,18 +49,24 @@ cdef inline real nan_if_nan(real x, real result) noexcept nogil:
     return result if x == x else x
 
 
-cdef inline real lifted(real x) noexcept nogil:
-    return x * <real>(<uint64_t>1 << LIFT_BITS)
+cdef inline real gap_below(real peak, real x) noexcept nogil:
+    """peak - x, which is 0 for the peak itself even if that is infinite."""
+    cdef real gap = peak - x
+    return <real>0 if x == peak else gap
 
 
-cdef inline real lowered(real x) noexcept nogil:
-    return x * (<real>1 / lifted(<real>1))
+cdef inline real upscaled(real x) noexcept nogil:
+    return x * <real>(<uint64_t>1 << UPSCALE_BITS)
 
 
-cdef inline real times_lifted(real factor, real x) noexcept nogil:
-    """factor * lowered(x), in an order that underflows only if the result does."""
+cdef inline real downscaled(real x) noexcept nogil:
+    return x * (<real>1 / upscaled(<real>1))
+
+
+cdef inline real times_upscaled(real factor, real x) noexcept nogil:
+    """factor * downscaled(x), in an order that underflows only if the result does."""
     cdef bint is_large = magnitude(factor) > 1
-    return (lowered(factor if is_large else <real>1) * x) * (<real>1 if is_large else factor)
+    return (downscaled(factor if is_large else <real>1) * x) * (<real>1 if is_large else factor)
 
 
 cdef inline real expm1_near_zero(real x) noexcept nogil:
@@ -68,7 +74,7 @@ cdef inline real expm1_near_zero(real x) noexcept nogil:
     return exp_remainder(x) * (x * x) + x
 
 
-cdef inline real split_exp(real x, real* power, bint is_lifted) noexcept nogil:
+cdef inline real split_exp(real x, real* power, bint is_upscaled) noexcept nogil:
     """The m, between -0.3 and 0.42, for which exp(x) = (1 + m) 2^n. Also stores 2^n."""
     # Adding `shift` rounds x / log(2) to a whole n, and leaves n plus the exponent
     # bias in the low bits. The high part of log(2) is short, so n times it is exact.
@@ -77,12 +83,12 @@ cdef inline real split_exp(real x, real* power, bint is_lifted) noexcept nogil:
         shift, ln2_high, ln2_low = 1.5 * 2**23 + 127, 0.693145751953125, 1.4286068203094173e-06
     else:
         shift, ln2_high, ln2_low = 1.5 * 2.0**52 + 1023, 0.6931471805598903, 5.497923018708371e-14
-    if is_lifted:
-        shift += <real><int>LIFT_BITS
+    if is_upscaled:
+        shift += <real><int>UPSCALE_BITS
     cdef real shifted = x * <real>M_LOG2E + shift
     cdef real n = shifted - shift
     cdef real r = (x - n * ln2_high) - n * ln2_low
-    if is_lifted and FUSES_MULTIPLY_ADD:
+    if is_upscaled and FUSES_MULTIPLY_ADD:
         r = multiply_add(n, <real>-M_LN2, x)
     if real is float:
         power[0] = float_from(float_bits(shifted) << 23)
@@ -91,23 +97,23 @@ cdef inline real split_exp(real x, real* power, bint is_lifted) noexcept nogil:
     return expm1_near_zero(r)
 
 
-cdef inline bint exp_underflows(real x, bint is_lifted) noexcept nogil:
+cdef inline bint exp_underflows(real x, bint is_upscaled) noexcept nogil:
     """Whether exp(x) is below the smallest normal number."""
-    cdef real reach = <int>LIFT_BITS * M_LN2 if is_lifted else 0
+    cdef real reach = <int>UPSCALE_BITS * M_LN2 if is_upscaled else 0
     if real is float:
         return x < <float>-87.33654 - reach
     else:
         return x < -708.3964185322641 - reach
 
 
-cdef inline real exp_up_to_zero(real x, bint is_lifted) noexcept nogil:
+cdef inline real exp_up_to_zero(real x, bint is_upscaled) noexcept nogil:
     cdef real power
-    cdef real m = split_exp(x, &power, is_lifted)
+    cdef real m = split_exp(x, &power, is_upscaled)
     # On its own, m * power would be flushed to 0 while it still counted.
     cdef real result = (m + <real>1) * power
     if FUSES_MULTIPLY_ADD:
         result = multiply_add(m, power, power)
-    return <real>0 if exp_underflows(x, is_lifted) else result
+    return <real>0 if exp_underflows(x, is_upscaled) else result
 
 
 cdef inline real exp_nonpositive(real x) noexcept nogil:
@@ -115,8 +121,8 @@ cdef inline real exp_nonpositive(real x) noexcept nogil:
     return exp_up_to_zero(x, False)
 
 
-cdef inline real lifted_exp(real x) noexcept nogil:
-    """lifted(exp(x)) for x <= 0. It may err by 0.2 |x| eps, less than rounding x has cost."""
+cdef inline real upscaled_exp(real x) noexcept nogil:
+    """upscaled(exp(x)) for x <= 0. It may err by 0.2 |x| eps, less than rounding x has cost."""
     return exp_up_to_zero(x, True)
 
 

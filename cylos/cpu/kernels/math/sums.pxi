@@ -7,7 +7,7 @@ cdef extern from "platform.h" nogil:
 
 cdef extern from "shuffles.h" nogil:
     const bint FOLDS_IN_REGISTERS
-    float fold_floats(const float* line, bint is_max)
+    float fold_floats(const float* vector, bint is_max)
 
 # A compensated sum: `carry` collects what each addition rounds away.
 ctypedef struct Sum:
@@ -19,6 +19,14 @@ cdef inline void add_compensated(real* total, real* carry, real x) noexcept nogi
     cdef real taken = rounded - total[0]
     carry[0] += (total[0] - (rounded - taken)) + (x - taken)
     total[0] = rounded
+
+
+cdef inline void add_vector(real* totals, real* carries, real* addends) noexcept nogil:
+    """Move a vector into compensated sums, leaving zeros."""
+    cdef index i
+    for i in range(LANES):
+        add_compensated(totals + i, carries + i, addends[i])
+        addends[i] = 0
 
 
 cdef inline real settle(real total, real carry) noexcept nogil:
@@ -35,25 +43,25 @@ cdef inline double total_of(const Sum* running) noexcept nogil:
     return settle(running.total, running.carry)
 
 
-cdef inline void add_upper_half(real* line, int half) noexcept nogil:
+cdef inline void add_upper_half(real* vector, int half) noexcept nogil:
     cdef int i
     for i in range(half):
-        line[i] += line[half + i]
-    keep_stores(line)
+        vector[i] += vector[half + i]
+    keep_stores(vector)
 
 
 cdef inline real fold_sum(const real* lanes) noexcept nogil:
-    """The pairwise sum of a line."""
-    cdef real[16] line
+    """The pairwise sum of a vector."""
+    cdef real[16] vector
     cdef int i
     if real is float and FOLDS_IN_REGISTERS:
         return fold_floats(<const float*>lanes, False)
     for i in range(16):
-        line[i] = (lanes[i] + lanes[32 + i]) + (lanes[16 + i] + lanes[48 + i])
-    keep_stores(line)
-    add_upper_half(&line[0], 8)
-    add_upper_half(&line[0], 4)
-    return (line[0] + line[2]) + (line[1] + line[3])
+        vector[i] = (lanes[i] + lanes[32 + i]) + (lanes[16 + i] + lanes[48 + i])
+    keep_stores(vector)
+    add_upper_half(&vector[0], 8)
+    add_upper_half(&vector[0], 4)
+    return (vector[0] + vector[2]) + (vector[1] + vector[3])
 
 
 cdef inline real sum_in_lanes(const real* values, index count) noexcept nogil:

@@ -11,11 +11,11 @@ ctypedef fused real:
     double
 
 cdef enum:
-    # Vector loops run over a line of this many elements: several registers' worth,
-    # so that independent polynomials hide each other's latency.
+    # A vector has this many elements: several registers' worth, so that
+    # independent polynomials hide each other's latency.
     LANES = 64
     BLOCK = 1024  # elements handled at a time, few enough to stay in the L1 cache
-    BLOCK_LINES = BLOCK // LANES
+    BLOCK_VECTORS = BLOCK // LANES
     LONG_BLOCK = 2048  # the same, for work that needs few buffers
     CACHE_LINE = 64
 
@@ -31,6 +31,6 @@ cdef inline index quotient(index a, index b) noexcept nogil:
     return a // b if (a | b) >> 32 else <index>(<unsigned>a // <unsigned>b)
 
 
-cdef inline index whole_lines(index count) noexcept nogil:
+cdef inline index whole_vectors(index count) noexcept nogil:
     """count, rounded up to a multiple of LANES."""
     return ceil_div(count, LANES) * LANES

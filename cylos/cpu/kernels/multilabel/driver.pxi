@@ -36,10 +36,10 @@ cdef Listed read_list(const Job* job, Task* task, index row, int64_t* buffer) no
 
 
 cdef void flag_listed(Listed listed, index classes, real* flags) noexcept nogil:
-    """1 for listed classes and for the padding of the last line, 0 for the others."""
+    """1 for listed classes and for the padding of the last vector, 0 for the others."""
     cdef index j
     fill(flags, classes, <real>0)
-    fill(flags + classes, whole_lines(classes) - classes, <real>1)
+    fill(flags + classes, whole_vectors(classes) - classes, <real>1)
     for j in range(listed.count):
         flags[listed.ids[j]] = 1
 
@@ -48,7 +48,7 @@ cdef real margin_row(
     const Job* job, Task* task, index row, real* table, real* scores
 ) noexcept nogil:
     """Return a row's weighted sum of hinges, and write its gradient."""
-    cdef index classes = job.classes, room = whole_lines(classes)
+    cdef index classes = job.classes, room = whole_vectors(classes)
     cdef real weight = table[ROW_WEIGHT], scale = table[ROW_SCALE]
     cdef real* counts = scores + room
     cdef int64_t* buffer = <int64_t*>(counts + room)
@@ -77,9 +77,9 @@ cdef void run_margin_rows(const Job* job, Task* task, real* table) noexcept nogi
         count = min(<index>LANES, task.stop - start)
         read_row_weights(job, start, count, table)
         for r in range(count):
-            table[ROW_LOSS + r] = margin_row(job, task, start + r, table + r, table + TABLE_SIZE)
+            table[ROW_VALUE + r] = margin_row(job, task, start + r, table + r, table + TABLE_SIZE)
         if has(job, VALUE):
-            deliver(job, task, start, count, table + ROW_LOSS)
+            deliver(job, task, start, count, table + ROW_VALUE)
         start += count
 
 
@@ -92,7 +92,7 @@ cdef void margin_task(const Job* job, Task* task) noexcept nogil:
 
 cdef void listed_classes_task(const Job* job, Task* task) noexcept nogil:
     cdef float* flags = <float*>task.scratch
-    cdef int64_t* buffer = <int64_t*>(flags + whole_lines(job.classes))
+    cdef int64_t* buffer = <int64_t*>(flags + whole_vectors(job.classes))
     cdef float one = 1
     cdef Tile tile
     cdef index row
@@ -104,7 +104,7 @@ cdef void listed_classes_task(const Job* job, Task* task) noexcept nogil:
 
 cdef int run_lists(Job* job, Work work) except -1 nogil:
     """Scratch holds a table, and rows of scores, counts and ids, and what sorting needs."""
-    cdef index room = whole_lines(job.classes)
+    cdef index room = whole_vectors(job.classes)
     cdef size_t size = (TABLE_SIZE + 2 * room) * real_size(job) + room * sizeof(int64_t)
     size += sorting_size(job.classes, real_size(job))
     return run_schedule(job, schedule_items(job, work, ceil_div(TASK_ELEMENTS, room)), size)

@@ -27,10 +27,10 @@ cdef inline void hide_listed(const real* scores, const real* flags, real* others
         others[i] = <real>-INFINITY if flags[i] != 0 else x
 
 
-cdef inline void finish_line(
+cdef inline void finish_vector(
     const real* active, const real* sums, real* counts, real* block, index at, index end, Sum* total
 ) noexcept nogil:
-    """Store a line's counts, and add its sums to the total once they fill a block."""
+    """Store a vector's counts, and add its sums to the total once they fill a block."""
     cdef index i, used = at % BLOCK
     for i in range(LANES):
         block[used + i] = times(<real>1 - counts[at + i], sums[i])
@@ -49,12 +49,12 @@ cdef double hinges_directly(
     cdef real[BLOCK] block
     cdef real argument, hit
     cdef Sum total = Sum(0, 0)
-    cdef index line, run, j, i
+    cdef index vector, run, j, i
     for j in range(listed.count):
         chosen[j] = scores[listed.ids[j]]
     fill(&beaten[0], listed.count * LANES, <real>0)
-    for line in range(ceil_div(classes, LANES)):
-        hide_listed(scores + line * LANES, counts + line * LANES, &others[0])
+    for vector in range(ceil_div(classes, LANES)):
+        hide_listed(scores + vector * LANES, counts + vector * LANES, &others[0])
         for i in range(LANES):
             active[i] = sums[i] = 0
         for run in range(ceil_div(listed.count, RUN_LABELS)):
@@ -68,7 +68,7 @@ cdef double hinges_directly(
                     beaten[j * LANES + i] += hit
             for i in range(LANES):
                 sums[i] += recent[i]
-        finish_line(&active[0], &sums[0], counts, &block[0], line * LANES, classes, &total)
+        finish_vector(&active[0], &sums[0], counts, &block[0], vector * LANES, classes, &total)
     for j in range(listed.count):
         counts[listed.ids[j]] -= fold_sum(&beaten[j * LANES])
     return total_of(&total)
@@ -84,14 +84,14 @@ cdef inline void count_below(
         found[i] = 0
     while count > 0:
         half = max(count // 2, 1)
-        gather_line(ranked + half - 1, found, &probes[0], sizeof(real))
+        gather_vector(ranked + half - 1, found, &probes[0], sizeof(real))
         for i in range(LANES):
             found[i] += half if (x[i] - probes[i]) + margin > 0 else 0
         count -= half
 
 
 cdef inline size_t sorting_size(index classes, size_t itemsize) noexcept nogil:
-    return whole_lines(classes + 1) * (sizeof(index) + 2 * itemsize)
+    return whole_vectors(classes + 1) * (sizeof(index) + 2 * itemsize)
 
 
 cdef double hinges_by_sorting(
@@ -103,7 +103,7 @@ cdef double hinges_by_sorting(
     of them, plus depth[n - 1], how far those labels lie below the highest of them in all.
     Every term is positive, so nothing cancels as it would with plain prefix sums.
     """
-    cdef index labels = listed.count, room = whole_lines(labels + 1), line, j, i, n
+    cdef index labels = listed.count, room = whole_vectors(labels + 1), vector, j, i, n
     cdef index* reaching = <index*>scratch  # how many classes have n active hinges, or more
     cdef real* ranked = <real*>(reaching + room) + 1
     cdef real* depth = ranked + room
@@ -121,11 +121,11 @@ cdef double hinges_by_sorting(
         depth[j] = <real>total_of(&below)
     fill(<int64_t*>reaching, labels + 1, <int64_t>0)
 
-    for line in range(ceil_div(classes, LANES)):
-        hide_listed(scores + line * LANES, counts + line * LANES, &others[0])
+    for vector in range(ceil_div(classes, LANES)):
+        hide_listed(scores + vector * LANES, counts + vector * LANES, &others[0])
         count_below(ranked, labels, &others[0], <real>1, found)
-        gather_line(ranked - 1, found, &nearest[0], sizeof(real))
-        gather_line(depth - 1, found, &depths[0], sizeof(real))
+        gather_vector(ranked - 1, found, &nearest[0], sizeof(real))
+        gather_vector(depth - 1, found, &depths[0], sizeof(real))
         for i in range(LANES):
             active[i] = <real>found[i]
             sums[i] = times(active[i], hinge_argument(others[i], nearest[i])) + depths[i]
@@ -134,15 +134,15 @@ cdef double hinges_by_sorting(
             sums[i] = sums[i] if (lowest == lowest) & (highest == highest) else <real>NAN
         for i in range(LANES):
             reaching[found[i]] += 1
-        finish_line(&active[0], &sums[0], counts, &block[0], line * LANES, classes, &total)
+        finish_vector(&active[0], &sums[0], counts, &block[0], vector * LANES, classes, &total)
 
     for n in range(labels - 1, 0, -1):
         reaching[n] += reaching[n + 1]
-    for line in range(ceil_div(labels, LANES)):
-        n = min(<index>LANES, labels - line * LANES)
+    for vector in range(ceil_div(labels, LANES)):
+        n = min(<index>LANES, labels - vector * LANES)
         for i in range(n):
-            others[i] = scores[listed.ids[line * LANES + i]]
+            others[i] = scores[listed.ids[vector * LANES + i]]
         count_below(ranked, labels, &others[0], <real>0, found)
         for i in range(n):
-            counts[listed.ids[line * LANES + i]] -= <real>reaching[min(found[i] + 1, labels)]
+            counts[listed.ids[vector * LANES + i]] -= <real>reaching[min(found[i] + 1, labels)]
     return total_of(&total)

@@ -11,11 +11,11 @@
 #endif
 
 #if defined(__AVX512F__)
-#define VECTOR_BYTES 64
+#define REGISTER_BYTES 64
 #elif defined(__AVX2__)
-#define VECTOR_BYTES 32
+#define REGISTER_BYTES 32
 #else
-#define VECTOR_BYTES 16
+#define REGISTER_BYTES 16
 #endif
 
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
@@ -63,7 +63,7 @@ static inline void prefetch_to_l2(uintptr_t address) {
 /* Stores that must happen are what GCC builds straight-line vector code around. */
 static inline void keep_stores(const void *address) { __asm__("" : : "r"(address) : "memory"); }
 
-/* These convert as many whole vectors as the hardware can, and return the elements done. */
+/* These convert as many whole registers as the hardware can, and return the elements done. */
 static inline ptrdiff_t widen_halves(const uint16_t *from, float *to, ptrdiff_t count) {
     ptrdiff_t i = 0;
 #if defined(__AVX512F__)

@@ -1,20 +1,21 @@
-/* Moving floats between the lanes of vectors, which compilers do badly by themselves. */
+/* Moving floats between the lanes of registers, which compilers do badly by themselves. */
 #ifndef CYLOS_SHUFFLES_H
 #define CYLOS_SHUFFLES_H
 
 #include "platform.h"
 
-/* line[i] = table[indices[i]] for 64 floats or doubles. Compilers avoid the gather instruction. */
-static inline void gather_line(const void *table, const int *indices, void *line, size_t itemsize) {
+/* vector[i] = table[indices[i]] for 64 floats or doubles. Compilers avoid gather instructions. */
+static inline void gather_vector(
+    const void *table, const int *indices, void *vector, size_t itemsize) {
     int i = 0;
 #if defined(__AVX512F__)
     for (; itemsize == sizeof(float) && i < 64; i += 16)
-        _mm512_storeu_ps((float *)line + i,
+        _mm512_storeu_ps((float *)vector + i,
                          _mm512_i32gather_ps(_mm512_loadu_si512(indices + i), table, 4));
 #endif
     for (; i < 64; i++)
-        if (itemsize == sizeof(float)) ((float *)line)[i] = ((const float *)table)[indices[i]];
-        else ((double *)line)[i] = ((const double *)table)[indices[i]];
+        if (itemsize == sizeof(float)) ((float *)vector)[i] = ((const float *)table)[indices[i]];
+        else ((double *)vector)[i] = ((const double *)table)[indices[i]];
 }
 
 #if defined(__AVX2__)
@@ -22,16 +23,16 @@ static inline void gather_line(const void *table, const int *indices, void *line
 #define COMBINE(width, a, b) (is_max ? _mm##width##_max_ps(a, b) : _mm##width##_add_ps(a, b))
 
 /* The pairwise sum, or the maximum, of 64 floats. A compiler would go through memory. */
-static inline float fold_floats(const float *line, int is_max) {
+static inline float fold_floats(const float *vector, int is_max) {
 #if defined(__AVX512F__)
-    __m512 a = COMBINE(512, _mm512_loadu_ps(line), _mm512_loadu_ps(line + 32));
-    __m512 b = COMBINE(512, _mm512_loadu_ps(line + 16), _mm512_loadu_ps(line + 48));
+    __m512 a = COMBINE(512, _mm512_loadu_ps(vector), _mm512_loadu_ps(vector + 32));
+    __m512 b = COMBINE(512, _mm512_loadu_ps(vector + 16), _mm512_loadu_ps(vector + 48));
     a = COMBINE(512, a, b);
     __m256 eight = COMBINE(256, _mm512_castps512_ps256(a), _mm512_extractf32x8_ps(a, 1));
 #else
     __m256 v[4];
     for (int k = 0; k < 4; k++)
-        v[k] = COMBINE(256, _mm256_loadu_ps(line + 8 * k), _mm256_loadu_ps(line + 8 * k + 32));
+        v[k] = COMBINE(256, _mm256_loadu_ps(vector + 8 * k), _mm256_loadu_ps(vector + 8 * k + 32));
     __m256 eight = COMBINE(256, COMBINE(256, v[0], v[2]), COMBINE(256, v[1], v[3]));
 #endif
     __m128 four = COMBINE(, _mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
@@ -40,10 +41,10 @@ static inline float fold_floats(const float *line, int is_max) {
 }
 #else
 #define FOLDS_IN_REGISTERS 0
-static inline float fold_floats(const float *line, int is_max) { return 0; }
+static inline float fold_floats(const float *vector, int is_max) { return 0; }
 #endif
 
-/* A vector of floats as 128-bit quarters or halves, each of which is four rows from the last. */
+/* A register of floats as 128-bit quarters or halves, each of which is four rows from the last. */
 #if defined(__AVX512F__)
 typedef __m512 Quads;
 #define QUADS(operation) _mm512_##operation
@@ -75,7 +76,7 @@ static inline void store_quads(float *first, ptrdiff_t step, Quads v) {
 #endif
 
 #if defined(QUADS)
-/* Transpose the 4 x 4 blocks that lie side by side in four vectors. */
+/* Transpose the 4 x 4 blocks that lie side by side in four registers. */
 static inline void transpose_quads(Quads v[4]) {
     Quads a = QUADS(unpacklo_ps)(v[0], v[1]), b = QUADS(unpackhi_ps)(v[0], v[1]);
     Quads c = QUADS(unpacklo_ps)(v[2], v[3]), d = QUADS(unpackhi_ps)(v[2], v[3]);
@@ -86,24 +87,25 @@ static inline void transpose_quads(Quads v[4]) {
 }
 #endif
 
-/* Copy between rows of `width` floats, `pitch` apart, and `width` lines of 64 floats, one
+/* Copy between rows of `width` floats, `pitch` apart, and `width` vectors of 64 floats, one
    lane to a row. The last four columns may repeat earlier ones. Returns the rows done. */
 static inline __attribute__((always_inline)) ptrdiff_t transpose_rows(
-    float *rows, ptrdiff_t pitch, ptrdiff_t count, float *lines, ptrdiff_t width, int to_lines) {
+    float *rows, ptrdiff_t pitch, ptrdiff_t count, float *vectors, ptrdiff_t width,
+    int to_vectors) {
 #if defined(QUADS)
     const ptrdiff_t height = sizeof(Quads) / sizeof(float), done = count - count % height;
     if (width < 4) return 0;
     for (ptrdiff_t next = 0; next < width; next += 4) {
         ptrdiff_t column = next + 4 <= width ? next : width - 4;
-        float *row = rows + column, *line = lines + column * 64, *end = line + done;
-        for (; line < end; line += height, row += height * pitch) {
+        float *row = rows + column, *vector = vectors + column * 64, *end = vector + done;
+        for (; vector < end; vector += height, row += height * pitch) {
             Quads v[4];
             for (int k = 0; k < 4; k++)
-                v[k] = to_lines ? load_quads(row + k * pitch, 4 * pitch)
-                                : QUADS(loadu_ps)(line + k * 64);
+                v[k] = to_vectors ? load_quads(row + k * pitch, 4 * pitch)
+                                : QUADS(loadu_ps)(vector + k * 64);
             transpose_quads(v);
             for (int k = 0; k < 4; k++)
-                if (to_lines) QUADS(storeu_ps)(line + k * 64, v[k]);
+                if (to_vectors) QUADS(storeu_ps)(vector + k * 64, v[k]);
                 else store_quads(row + k * pitch, 4 * pitch, v[k]);
         }
     }

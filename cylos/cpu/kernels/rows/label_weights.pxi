@@ -33,8 +33,8 @@ cdef void add_label_weights(const Job* job, Task* task, real* table) noexcept no
         read_labels(job, task, start, count, table, labels, False)
         read_label_weights(job, start, count, labels, table)
         for r in range(count):
-            table[ROW_LOSS + r] = table[ROW_WEIGHT + r] * table[LABEL_WEIGHT + r]
-        deliver(job, task, start, count, table + ROW_LOSS)
+            table[ROW_VALUE + r] = table[ROW_WEIGHT + r] * table[LABEL_WEIGHT + r]
+        deliver(job, task, start, count, table + ROW_VALUE)
         start += count
 
 

@@ -5,22 +5,22 @@ from libc.stdint cimport INT32_MAX
 from libc.stdlib cimport llabs
 
 cdef extern from "shuffles.h" nogil:
-    void gather_line(const void* table, const int* indices, void* line, size_t itemsize)
+    void gather_vector(const void* table, const int* indices, void* vector, size_t itemsize)
 
-# Offsets of the lines in a batch's table. Each line has one figure per row.
+# Offsets of the vectors in a batch's table. Each vector has one figure per row.
 cdef enum:
     ROW_WEIGHT = 0 * LANES  # 0 for a masked row, NaN for one with a bad label
     ROW_SCALE = 1 * LANES  # its first factor: see scales.pxi
     LABEL_WEIGHT = 2 * LANES
-    ROW_LOSS = 3 * LANES
+    ROW_VALUE = 3 * LANES  # what it adds to its group's value
     ROW_FACTOR = 4 * LANES
     # The statistics of a row, or of one segment of it:
     PEAK = 5 * LANES
-    EXCESS = 6 * LANES
-    MASS = 7 * LANES
-    SPREAD = 8 * LANES
+    OTHER_EXPS = 6 * LANES
+    COEF_SUM = 7 * LANES
+    GAP_SUM = 8 * LANES
     STATISTICS = 4
-    PULL = 9 * LANES
+    LSE_GRAD = 9 * LANES
     HIDDEN = 10 * LANES  # the label's exponential, where the tile has a 0 for it
     SCALE_REST = 11 * LANES
     TABLE_SIZE = 12 * LANES
@@ -59,7 +59,7 @@ cdef inline void read_row_weights(
 cdef void read_labels(
     const Job* job, Task* task, index start, index count, real* table, Unaliased into, bint spoils
 ) noexcept nogil:
-    """Read a line of class ids. Masked rows get NO_LABEL, and ids that name no class BAD_LABEL.
+    """Read a vector of class ids. Masked rows get NO_LABEL, and ids that name no class BAD_LABEL.
 
     With `spoils`, a bad label also makes its row's weight NaN.
     """
@@ -72,7 +72,7 @@ cdef void read_labels(
     cdef int64_t label, faults = 0
     cdef real weight
     cdef index r
-    request_line(&following, sizeof(int64_t))
+    request_vector(&following, sizeof(int64_t))
     for r in range(LANES):
         labels[r] = given[r]
     # Labels become addresses. Left to itself, the compiler reads the caller's array again after
@@ -96,12 +96,12 @@ cdef void read_labels(
 
 
 cdef inline void copy_at_labels(
-    const Operand* operand, index start, index count, const int64_t* labels, real* line, bint reads
+    const Operand* operand, index start, index count, const int64_t* labels, real* items, bint reads
 ) noexcept nogil:
     """Copy each row's element at its label. Rows without a label are passed over."""
     cdef Patch rows, one = Patch(NULL, 1, 0, 1, 0, 0)
     cdef index stride = operand.layout.class_stride, done = 0, r, ahead
-    cdef bint is_direct = holds(operand, line)
+    cdef bint is_direct = holds(operand, items)
     cdef char* element
     while done < count:
         rows = locate(operand, start + done, count - done)
@@ -113,15 +113,15 @@ cdef inline void copy_at_labels(
             element = rows.data + (r - done) * rows.stride + labels[r] * stride
             prefetch(<uintptr_t>element + ahead)
             if is_direct and reads:
-                line[r] = (<real*>element)[0]
+                items[r] = (<real*>element)[0]
             elif is_direct:
-                (<real*>element)[0] = line[r]
+                (<real*>element)[0] = items[r]
             else:
                 one.data = element
                 if reads:
-                    read_patch(operand.layout.dtype, &one, line + r)
+                    read_patch(operand.layout.dtype, &one, items + r)
                 else:
-                    write_patch(operand.layout.dtype, &one, line + r)
+                    write_patch(operand.layout.dtype, &one, items + r)
         done += rows.length
 
 
@@ -154,6 +154,6 @@ cdef void read_label_weights(
         return
     for r in range(LANES):
         places[r] = max(<int>labels[r], 0)
-    gather_line(weight.data, places, found, sizeof(real))
+    gather_vector(weight.data, places, found, sizeof(real))
     for r in range(LANES):
         table[LABEL_WEIGHT + r] = <real>1 if <int>labels[r] < 0 else found[r]

@@ -23,10 +23,10 @@ cdef inline Patch tile_patch(const Operand* operand, const Tile* tile, index row
     return Patch(data, tile.classes, class_stride, 1, 0, 0)
 
 
-cdef inline real* lines_in_place(
+cdef inline real* vectors_in_place(
     const Operand* operand, const Tile* tile, index* pitch, const real* buffer
 ) noexcept nogil:
-    """The address of a tile across rows that lies in memory as lines `pitch` apart, or NULL."""
+    """The address of a tile across rows that lies in memory as vectors `pitch` apart, or NULL."""
     cdef Patch patch = tile_patch(operand, tile, 0)
     if patch.stride != sizeof(real) or patch.length != LANES or not holds(operand, buffer):
         return NULL
@@ -37,7 +37,7 @@ cdef inline real* lines_in_place(
 cdef inline bint has_rows_in_place(
     const Operand* operand, const Tile* tile, const real* buffer
 ) noexcept nogil:
-    """Whether rows can be used as they lie, with a last line that overlaps the one before it."""
+    """Whether rows can be used as they lie, with a last vector that overlaps the one before it."""
     cdef bint is_dense = operand.layout.class_stride == sizeof(real) and holds(operand, buffer)
     return is_dense and tile.classes >= LANES
 
@@ -51,9 +51,9 @@ cdef inline Patch classes_at(
 
 
 cdef inline void pad_run(const Tile* tile, real* run, real padding) noexcept nogil:
-    """Call this before the run's classes are written, since it fills the whole last line."""
+    """Call this before the run's classes are written, since it fills the whole last vector."""
     if tile.classes % LANES:
-        fill(run + (tile.lines - 1) * LANES, LANES, padding)
+        fill(run + (tile.vectors - 1) * LANES, LANES, padding)
 
 
 cdef void load_across(const Operand* operand, const Tile* part, real* buffer) noexcept nogil:
@@ -76,9 +76,9 @@ cdef void load_tile(
     cdef Tile part
     if tile.across:
         if tile.rows < LANES:
-            fill(buffer, tile.lines * LANES, padding)
-        for block in range(ceil_div(tile.lines, BLOCK_LINES)):
-            first = block * BLOCK_LINES
+            fill(buffer, tile.vectors * LANES, padding)
+        for block in range(ceil_div(tile.vectors, BLOCK_VECTORS)):
+            first = block * BLOCK_VECTORS
             part = part_of(tile, first)
             load_across(operand, &part, buffer + first * LANES)
         return
@@ -86,16 +86,16 @@ cdef void load_tile(
         pad_run(tile, buffer, padding)
         patch = classes_at(operand, tile, row_after(operand, &rows, row), 0, tile.classes)
         read_patch(operand.layout.dtype, &patch, buffer)
-        buffer += tile.lines * LANES
+        buffer += tile.vectors * LANES
 
 
 cdef Lookahead lookahead_at_tile(const Operand* operand, const Tile* tile) noexcept nogil:
     if operand.data == NULL or tile.rows <= 0:
         return no_lookahead(operand)
     cdef Patch patch = tile_patch(operand, tile, 0)
-    cdef index itemsize = operand.layout.itemsize, span = LANES * itemsize
+    cdef index itemsize = operand.layout.itemsize, size = LANES * itemsize
     if patch.stride == itemsize:
-        return lookahead_at(patch.data, patch.run_stride if tile.across else span)
+        return lookahead_at(patch.data, patch.run_stride if tile.across else size)
     if tile.across and patch.run_stride == itemsize:
-        return lookahead_at(patch.data, span)
+        return lookahead_at(patch.data, size)
     return no_lookahead(operand)

@@ -15,7 +15,7 @@ cdef void store_across(const Operand* operand, const Tile* part, real* buffer) n
         row += patch.length
 
 
-cdef inline void finish_lines(
+cdef inline void finish_vectors(
     const real* values,
     index count,
     const real* first,
@@ -26,12 +26,12 @@ cdef inline void finish_lines(
 ) noexcept nogil:
     """Multiply each lane by `first`, or subtract `first` and then `second` from it."""
     cdef real x
-    cdef index line, i
-    for line in range(count):
+    cdef index vector, i
+    for vector in range(count):
         for i in range(LANES):
-            x = values[line * LANES + i]
+            x = values[vector * LANES + i]
             x = (x - first[i]) - second[i] if subtracts else times(first[i], x)
-            (<real*>into)[line * pitch + i] = x
+            (<real*>into)[vector * pitch + i] = x
 
 
 cdef inline void finish_dense_row(
@@ -44,12 +44,12 @@ cdef inline void finish_dense_row(
 ) noexcept nogil:
     """A store that straddles two cache lines is slow, so only the row's two ends may."""
     cdef index head = (-<uintptr_t>row) % CACHE_LINE // sizeof(real), last = classes - LANES
-    cdef index lines = (classes - head) // LANES
+    cdef index vectors = (classes - head) // LANES
     if head != 0:
-        finish_lines(values, 1, first, second, subtracts, row, 0)
-    finish_lines(values + head, lines, first, second, subtracts, row + head, LANES)
-    if head + lines * LANES < classes:
-        finish_lines(values + last, 1, first, second, subtracts, row + last, 0)
+        finish_vectors(values, 1, first, second, subtracts, row, 0)
+    finish_vectors(values + head, vectors, first, second, subtracts, row + head, LANES)
+    if head + vectors * LANES < classes:
+        finish_vectors(values + last, 1, first, second, subtracts, row + last, 0)
 
 
 cdef inline void finish_across(
@@ -61,16 +61,18 @@ cdef inline void finish_across(
     bint subtracts,
 ) noexcept nogil:
     cdef real[BLOCK] done
-    cdef index block, line, pitch
-    cdef real* lines = lines_in_place(operand, tile, &pitch, values)
+    cdef index block, vector, pitch
+    cdef real* vectors = vectors_in_place(operand, tile, &pitch, values)
     cdef Tile part
-    if lines != NULL:
-        finish_lines(values, tile.lines, first, second, subtracts, lines, pitch)
+    if vectors != NULL:
+        finish_vectors(values, tile.vectors, first, second, subtracts, vectors, pitch)
         return
-    for block in range(ceil_div(tile.lines, BLOCK_LINES)):
-        line = block * BLOCK_LINES
-        part = part_of(tile, line)
-        finish_lines(values + line * LANES, part.lines, first, second, subtracts, &done[0], LANES)
+    for block in range(ceil_div(tile.vectors, BLOCK_VECTORS)):
+        vector = block * BLOCK_VECTORS
+        part = part_of(tile, vector)
+        finish_vectors(
+            values + vector * LANES, part.vectors, first, second, subtracts, &done[0], LANES
+        )
         store_across(operand, &part, &done[0])
 
 
@@ -85,7 +87,7 @@ cdef inline void finish_tile(
     cdef real[LANES] first, second
     cdef real[BLOCK] done
     cdef Patch rows = no_rows(), patch
-    cdef index block, run, at, lines
+    cdef index block, run, at, vectors
     cdef char* row
     for run in range(runs_in(tile)):
         to_lanes(tile, firsts + run, &first[0])
@@ -101,10 +103,12 @@ cdef inline void finish_tile(
             for block in range(ceil_div(tile.classes, BLOCK)):
                 at = block * BLOCK
                 patch = classes_at(operand, tile, row, at, BLOCK)
-                lines = ceil_div(patch.length, LANES)
-                finish_lines(values + at, lines, &first[0], &second[0], subtracts, &done[0], LANES)
+                vectors = ceil_div(patch.length, LANES)
+                finish_vectors(
+                    values + at, vectors, &first[0], &second[0], subtracts, &done[0], LANES
+                )
                 write_patch(operand.layout.dtype, &patch, &done[0])
-        values += tile.lines * LANES
+        values += tile.vectors * LANES
 
 
 cdef void store_scaled(
@@ -116,10 +120,10 @@ cdef void store_scaled(
 
 cdef void multiply_rows(const Tile* tile, real* values, const real* factors) noexcept nogil:
     cdef real[LANES] of_lanes
-    cdef index run, _line, i
+    cdef index run, _vector, i
     for run in range(runs_in(tile)):
         to_lanes(tile, factors + run, &of_lanes[0])
-        for _line in range(tile.lines):
+        for _vector in range(tile.vectors):
             for i in range(LANES):
                 values[i] = times(of_lanes[i], values[i])
             values += LANES

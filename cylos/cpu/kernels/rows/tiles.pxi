@@ -1,8 +1,8 @@
-# How kernels over a class axis see their data: as tiles, made of lines of LANES elements.
+# How kernels over a class axis see their data: as tiles, made of vectors of LANES elements.
 #
-# A tile *along* rows puts consecutive classes in a line's lanes, and has a run of lines for
+# A tile *along* rows puts consecutive classes in a vector's lanes, and has a run of vectors for
 # each row. It suits wide rows. A tile *across* rows is one run, and gives each lane a row and
-# each line a class. It suits strided classes, and few classes, which are transposed as they
+# each vector a class. It suits strided classes, and few classes, which are transposed as they
 # are read. The same vector loops serve both. A row too long for one tile is split into segments.
 
 from libc.stdlib cimport llabs
@@ -13,7 +13,7 @@ cdef enum:
     FEW_ROWS = 8
     SEGMENT_ACROSS = 1024  # classes
     SEGMENT_ALONG = 16384
-    LONGEST_OF_FEW = 1 << 16  # longer rows repay the rounds that spread them over every core
+    LONGEST_OF_FEW = 1 << 16  # longer rows repay the rounds that divide them among every core
     LONGEST_ROW = 1 << 18  # longer rows would leave the cache between two passes
 
 ctypedef struct Tiling:
@@ -25,7 +25,7 @@ ctypedef struct Tile:
     bint across
     index row, rows
     index first_class, classes
-    index lines  # in each run
+    index vectors  # in each run
 
 
 cdef Tiling choose_tiling(const Job* job) noexcept nogil:
@@ -38,7 +38,7 @@ cdef Tiling choose_tiling(const Job* job) noexcept nogil:
     elif classes > (LONGEST_OF_FEW if job.groups * job.group_size < FEW_ROWS else LONGEST_ROW):
         segments = classes // SEGMENT_ALONG
     cdef index size = ceil_div(classes, segments)
-    cdef index rows = TILE_BYTES // (whole_lines(size) * real_size(job))
+    cdef index rows = TILE_BYTES // (whole_vectors(size) * real_size(job))
     rows = LANES if across else max(1, min(rows, <index>LANES))
     return Tiling(across, rows, ceil_div(classes, size), size)
 
@@ -46,7 +46,7 @@ cdef Tiling choose_tiling(const Job* job) noexcept nogil:
 cdef inline index tile_elements(const Tiling* tiling) noexcept nogil:
     if tiling.across:
         return LANES * tiling.segment_size
-    return tiling.rows * whole_lines(tiling.segment_size)
+    return tiling.rows * whole_vectors(tiling.segment_size)
 
 
 cdef inline index rows_per_task(const Tiling* tiling) noexcept nogil:
@@ -58,7 +58,7 @@ cdef inline index runs_in(const Tile* tile) noexcept nogil:
 
 
 cdef inline index size_of(const Tile* tile) noexcept nogil:
-    return runs_in(tile) * tile.lines * LANES
+    return runs_in(tile) * tile.vectors * LANES
 
 
 cdef inline Tile tile_at(
@@ -67,9 +67,9 @@ cdef inline Tile tile_at(
     """The tile that starts at `row` and ends before row `stop`."""
     cdef index first_class = segment * tiling.segment_size
     cdef index classes = min(tiling.segment_size, job.classes - first_class)
-    cdef index lines = classes if tiling.across else ceil_div(classes, LANES)
+    cdef index vectors = classes if tiling.across else ceil_div(classes, LANES)
     cdef index rows = min(tiling.rows, stop - row)
-    return Tile(tiling.across, row, rows, first_class, classes, lines)
+    return Tile(tiling.across, row, rows, first_class, classes, vectors)
 
 
 cdef inline Tile tile_after(const Job* job, const Tiling* tiling, const Tile* tile) noexcept nogil:
@@ -85,28 +85,28 @@ cdef inline Tile numbered_tile(const Job* job, const Tiling* tiling, index numbe
     return tile_at(job, tiling, row, job.groups * job.group_size, number % tiling.segments)
 
 
-cdef inline Tile part_of(const Tile* tile, index line) noexcept nogil:
-    """Up to a block of a tile that has one run, from `line` on."""
+cdef inline Tile part_of(const Tile* tile, index vector) noexcept nogil:
+    """Up to a block of a tile that has one run, from `vector` on."""
     cdef Tile part = tile[0]
-    cdef index classes_per_line = 1 if tile.across else LANES
-    part.lines = min(<index>BLOCK_LINES, tile.lines - line)
-    part.first_class += line * classes_per_line
-    part.classes = min(part.lines * classes_per_line, tile.classes - line * classes_per_line)
+    cdef index per_vector = 1 if tile.across else LANES
+    part.vectors = min(<index>BLOCK_VECTORS, tile.vectors - vector)
+    part.first_class += vector * per_vector
+    part.classes = min(part.vectors * per_vector, tile.classes - vector * per_vector)
     return part
 
 
-cdef inline void to_lanes(const Tile* tile, const real* per_row, real* line) noexcept nogil:
+cdef inline void to_lanes(const Tile* tile, const real* per_row, real* vector) noexcept nogil:
     """Give each lane the figure of the row that it holds. `per_row` starts at the run's first."""
     cdef index i
     if tile.across:
         for i in range(LANES):
-            line[i] = per_row[i]
+            vector[i] = per_row[i]
     else:
-        fill(line, LANES, per_row[0])
+        fill(vector, LANES, per_row[0])
 
 
-cdef inline void sums_to_rows(const Tile* tile, const real* line, real* per_row) noexcept nogil:
+cdef inline void sums_to_rows(const Tile* tile, const real* vector, real* per_row) noexcept nogil:
     if tile.across:
-        to_lanes(tile, line, per_row)
+        to_lanes(tile, vector, per_row)
     else:
-        per_row[0] = fold_sum(line)
+        per_row[0] = fold_sum(vector)

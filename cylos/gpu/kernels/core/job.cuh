@@ -1,4 +1,4 @@
-// The one argument of every kernel: a plan, and how its work is spread. _job.py mirrors it.
+// The one argument of every kernel: a plan, and how its work is divided. _job.py mirrors it.
 // _source.py makes the constants for its roles and options from the kernel's declaration.
 
 typedef long long Index;
@@ -21,9 +21,9 @@ struct Operand {
     int ndim, first_axis; // of Job::axes, innermost first. An absent operand has no axes.
 };
 
-// Items are numbered as in plan.py, and cut into spans: the groups, or all items as one span
-// if none are summed together. A *team* of threads works on an item, and a *crew* of teams on
-// one of a span's pieces. Both have a power of two of threads up to 32, or the whole block.
+// Items are numbered as in plan.py, and cut into ranges: the groups, or all items as one range
+// if none are summed together. Each range is cut into pieces. An item, and a piece, has a power of
+// two of threads up to 32, or the whole block.
 struct Job {
     Operand operands[ROLES];
     Index groups, group_size, classes;
@@ -33,10 +33,10 @@ struct Job {
     int has_ignored_label, has_results, writes_value;
     int summed;  // into the value: the role of a gradient, or else VALUE for the losses
 
-    Index spans, span_size, pieces, blocks;
-    int team, crew;
+    Index ranges, range_size, pieces, blocks;
+    int threads_per_item, threads_per_piece;
     int sums, round;
-    Index segments, segment_size;  // of a row that is split among teams
+    Index segments, segment_size;  // of a row that is split
     unsigned cached_packs;         // of its row, that each thread keeps in shared memory
     Index scratch_per_block;
     double* piece_sums;

@@ -53,6 +53,13 @@ template <class number> INLINE void write_any(char* address, int dtype, number x
 
 INLINE bool has(const Job& job, Role role) { return job.operands[role].ndim != 0; }
 
+// Whether an operand is absent, or one item repeated.
+INLINE bool is_uniform(const Job& job, Role role) {
+    const Operand& operand = job.operands[role];
+    const Axis& axis = job.axes[operand.first_axis];
+    return operand.ndim == 0 || (operand.ndim == 1 && axis.stride == 0 && axis.length != 0);
+}
+
 // 64-bit division is a long subroutine, and rarely needed.
 INLINE Index quotient(Index a, Index b) {
     return (a | b) >> 32 ? a / b : unsigned(a) / unsigned(b);
@@ -166,7 +173,7 @@ INLINE void store_items(const Job& job, Role role, Index i, const Strip<RealOf<T
     items_at<T, N>(job, role, i).store(0, strip);
 }
 
-// A value out of range becomes NaN, which the formulas then spread.
+// A value out of range becomes NaN, which the formulas then propagate.
 template <class real>
 INLINE real validated(const Job& job, Role role, Index position, real x, bool has_weight) {
     if (!(x < real(job.operands[role].low) || x > real(job.operands[role].high))) return x;

@@ -1,6 +1,6 @@
 // Softmax and its cross-entropy. cross_entropy.pxi derives the formulas and names the terms.
 //
-// A team makes three passes over its row: for the peak, for the sums, and for the gradient.
+// A row's threads make three passes over it: for the peak, for the sums, and for the gradient.
 // Only the first goes to device memory. The others find the row in shared memory, or in a cache.
 // When rows are too few to fill the device they are split into segments, which takes three
 // launches: measure each segment, merge each row's segments, and differentiate each segment.
@@ -10,39 +10,39 @@
 enum Goal { SOFTMAX, LOG_SOFTMAX, IDS, ADJUSTED_IDS, PROBABILITIES, LEARNED_PROBABILITIES };
 enum Round { MEASURE, MERGE, DIFFERENTIATE };
 
-// A lifted number is kept this many times too large. softmax.pxi says why.
-constexpr float LIFT = 4294967296.0f;
+// An upscaled number is kept this many times too large. softmax.pxi says why.
+constexpr float UPSCALE = 4294967296.0f;
 
-template <class real> INLINE real lowered(real x) { return x * (1 / LIFT); }
+template <class real> INLINE real downscaled(real x) { return x * (1 / UPSCALE); }
 
-// factor * lowered(x), in an order that underflows only if the result does.
-template <class real> INLINE real times_lifted(real factor, real x) {
-    return fabs(factor) > 1 ? lowered(factor) * x : factor * lowered(x);
+// factor * downscaled(x), in an order that underflows only if the result does.
+template <class real> INLINE real times_upscaled(real factor, real x) {
+    return fabs(factor) > 1 ? downscaled(factor) * x : factor * downscaled(x);
 }
 
 // Far from the peak, a whole number can be taken off the gap exactly, before exp would underflow.
-template <class real> INLINE real lifted_exp(real x) {
+template <class real> INLINE real upscaled_exp(real x) {
     constexpr real offset = 22, exp_of_minus_offset = 2.7894680928689246e-10;
     bool is_far = x < -64;
-    return exp(is_far ? x + offset : x) * (is_far ? LIFT * exp_of_minus_offset : LIFT);
+    return exp(is_far ? x + offset : x) * (is_far ? UPSCALE * exp_of_minus_offset : UPSCALE);
 }
 
-// Once it is summed, only the Hessian needs the excess lifted. Kernels without one would spill
-// registers to keep it so.
-template <class real, bool KeepsLift> struct RowStatistics {
-    real peak, kept_excess, mass, spread;
+// Once they are summed, only the Hessian needs the other exponentials upscaled. Kernels without one
+// would spill registers to keep them so.
+template <class real, bool StaysUpscaled> struct RowStatistics {
+    real peak, kept_exps, coef_sum, gap_sum;
 
-    INLINE static RowStatistics of(real peak, real lifted_excess, real mass, real spread) {
-        return {peak, KeepsLift ? lifted_excess : lowered(lifted_excess), mass, spread};
+    INLINE static RowStatistics of(real peak, real upscaled_exps, real coef_sum, real gap_sum) {
+        return {peak, StaysUpscaled ? upscaled_exps : downscaled(upscaled_exps), coef_sum, gap_sum};
     }
-    INLINE real excess() const { return KeepsLift ? lowered(kept_excess) : kept_excess; }
-    INLINE real lifted_excess() const { return KeepsLift ? kept_excess : LIFT * kept_excess; }
+    INLINE real other_exps() const { return StaysUpscaled ? downscaled(kept_exps) : kept_exps; }
+    INLINE real upscaled_exps() const { return StaysUpscaled ? kept_exps : UPSCALE * kept_exps; }
 
     // Infinite logits that tie have no softmax.
-    INLINE real defined_excess() const {
-        return fabs(peak) == infinity() && kept_excess != 0 ? real(not_a_number()) : excess();
+    INLINE real defined_other_exps() const {
+        return fabs(peak) == infinity() && kept_exps != 0 ? real(not_a_number()) : other_exps();
     }
-    INLINE real log_sum_exp() const { return peak + log1p(excess()); }
+    INLINE real log_sum_exp() const { return peak + log1p(other_exps()); }
 };
 
 template <class T, Goal Kind> struct ClassRow {
@@ -94,6 +94,11 @@ template <class T, Goal Kind> struct ClassRow {
         return c;
     }
 
+    INLINE double sum_over_row(double x) const { return all_reduce_sum(job.threads_per_item, x); }
+    INLINE real max_over_row(real x) const {
+        return all_reduce(job.threads_per_item, x, [](real a, real b) { return fmax(a, b); });
+    }
+
     INLINE Statistics measure() const {
         Run<T> logits = row_of<T>(job, INPUT, row);
         bool has_label = Kind == IDS && begin <= sample.label && sample.label < end;
@@ -102,53 +107,53 @@ template <class T, Goal Kind> struct ClassRow {
         for_each_score<FIRST_READ>(job, logits, begin, end, [&](Index, auto x) {
             FOR_EACH(k, x) peak = fmax(peak, x.at[k]);
         });
-        peak = across(job.team, peak, [](real a, real b) { return fmax(a, b); });
+        peak = max_over_row(peak);
         if (has_cap()) {  // rounding may not keep the order of the logits
             peak = -infinity();
             for_each_score<REREAD>(job, logits, begin, end, [&](Index, auto x) {
                 FOR_EACH(k, x) peak = fmax(peak, capped(x.at[k]));
             });
-            peak = across(job.team, peak, [](real a, real b) { return fmax(a, b); });
+            peak = max_over_row(peak);
         }
 
-        // The peak's own 1 is counted apart, which preserves a tiny excess.
-        Sum<real> lesser, mass, spread;
+        // The peak's own 1 is counted apart, so that tiny others keep their digits.
+        Sum<real> lesser, coef_sum, gap_sum;
         real ties = 0;
         for_each_score<REREAD>(job, logits, begin, end, [&](Index j, auto x) {
             real subtotal = 0;
             FOR_EACH(k, x) {
                 x.at[k] = capped(x.at[k]);
                 real gap = gap_below(peak, x.at[k]);
-                subtotal += gap == 0 ? real(0) : lifted_exp(-gap);
+                subtotal += gap == 0 ? real(0) : upscaled_exp(-gap);
                 ties += gap == 0;
             }
             lesser.add(subtotal);
             if constexpr (is_dense) {
                 auto c = coefficients<decltype(x)::size>(j);
                 FOR_EACH(k, x) {
-                    mass.add(c.at[k]);
-                    spread.add(times(c.at[k], gap_below(peak, x.at[k])));
+                    coef_sum.add(c.at[k]);
+                    gap_sum.add(times(c.at[k], gap_below(peak, x.at[k])));
                 }
             }
         });
-        real excess = sum_across(job.team, lesser.value());
-        excess += LIFT * (sum_across(job.team, ties) - 1);
+        real other_exps = sum_over_row(lesser.value());
+        other_exps += UPSCALE * (sum_over_row(ties) - 1);
         if (is_dense) {
-            real total_mass = sum_across(job.team, mass.value());
-            return Statistics::of(peak, excess, total_mass, sum_across(job.team, spread.value()));
+            real total_coef_sum = sum_over_row(coef_sum.value());
+            return Statistics::of(peak, other_exps, total_coef_sum, sum_over_row(gap_sum.value()));
         }
         real weight = has_label ? sample.label_weight : real(0);
-        return Statistics::of(peak, excess, weight, times(weight, gap_below(peak, picked)));
+        return Statistics::of(peak, other_exps, weight, times(weight, gap_below(peak, picked)));
     }
 
     // Replace x by its gradient, and c by its curvature, each times the total.
-    INLINE void differentiate_one(const Statistics& s, real pull, real& x, real& c) const {
-        real e = lifted_exp(-gap_below(s.peak, capped(x)));
-        real grad = (times_lifted(pull, e) - c) - c * s.excess();
+    INLINE void differentiate_one(const Statistics& s, real lse_grad, real& x, real& c) const {
+        real e = upscaled_exp(-gap_below(s.peak, capped(x)));
+        real grad = (times_upscaled(lse_grad, e) - c) - c * s.other_exps();
         if (has_hessian()) {
-            real p = e / (1 + s.excess()), others = (LIFT - e) + s.lifted_excess();
-            c = times_lifted(pull, lowered(p * others));
-            c += times_lifted(2 * z_loss(), lowered(p * e));
+            real p = e / (1 + s.other_exps()), others = (UPSCALE - e) + s.upscaled_exps();
+            c = times_upscaled(lse_grad, downscaled(p * others));
+            c += times_upscaled(2 * z_loss(), downscaled(p * e));
         }
         if (has_cap()) {
             real slope = sech_squared(x / softcap()), bend = -2 * tanh(x / softcap()) / softcap();
@@ -165,7 +170,7 @@ template <class T, Goal Kind> struct ClassRow {
         FOR_EACH(k, x) rates.at[k] = real(1 - job.options[LABEL_SMOOTHING]);
         rates = weighed(j, rates);
         FOR_EACH(k, x) {
-            real surprisal = gap_below(s.peak, capped(x.at[k])) + nan_if_nan(s.mass, log_total);
+            real surprisal = gap_below(s.peak, capped(x.at[k])) + nan_if_nan(s.coef_sum, log_total);
             x.at[k] = scale.of(times(rates.at[k], surprisal));
         }
         row_of<T>(job, TARGET_GRAD, row).store(j, x);
@@ -181,19 +186,20 @@ template <class T, Goal Kind> struct ClassRow {
         }
         Run<T> grad = row_of<T>(job, output, row);
         Scale<real> scale = row_scale(job, row, sample.factor());
-        real total = 1 + s.defined_excess();
+        real total = 1 + s.defined_other_exps();
         // One factor is enough for numerators of at most 1, and spares the light kernels a spill.
-        real factor = scale.first == 0 ? real(0) : scale.of(Kind == IDS ? s.mass : real(1)) / total;
+        real factor =
+            scale.first == 0 ? real(0) : scale.of(Kind == IDS ? s.coef_sum : real(1)) / total;
         Scale<real> over_total = scale.and_then(1 / total);
-        real pull = s.mass + times(2 * z_loss(), s.log_sum_exp());
-        real log_total = log1p(s.defined_excess());
+        real lse_grad = s.coef_sum + times(2 * z_loss(), s.log_sum_exp());
+        real log_total = log1p(s.defined_other_exps());
         for_each_score<How>(job, row_of<T>(job, INPUT, row), begin, end, [&](Index j, auto x) {
             if constexpr (is_dense) {
                 auto c = coefficients<decltype(x)::size>(j);
                 if (has_target_grad) write_target_grad(s, scale, log_total, j, x);
                 if (!has_output) return;
                 FOR_EACH(k, x) {
-                    differentiate_one(s, pull, x.at[k], c.at[k]);
+                    differentiate_one(s, lse_grad, x.at[k], c.at[k]);
                     x.at[k] = over_total.of(x.at[k]), c.at[k] = over_total.of(c.at[k]);
                 }
                 if (has_hessian()) row_of<T>(job, HESSIAN, row).store(j, c);
@@ -203,7 +209,7 @@ template <class T, Goal Kind> struct ClassRow {
                 int place = Bits(sample.label - j) < x.size ? int(sample.label - j) : -1;
                 FOR_EACH(k, x) {
                     real e = exp(-gap_below(s.peak, x.at[k]));
-                    x.at[k] = times(factor, k == place ? (e - 1) - s.excess() : e);
+                    x.at[k] = times(factor, k == place ? (e - 1) - s.other_exps() : e);
                 }
             }
             grad.store(j, x);
@@ -212,9 +218,9 @@ template <class T, Goal Kind> struct ClassRow {
 
     INLINE real loss(const Statistics& s) const {
         if (Kind < IDS) return s.log_sum_exp();
-        real log_total = log1p(s.defined_excess()), normaliser = s.peak + log_total;
+        real log_total = log1p(s.defined_other_exps()), normaliser = s.peak + log_total;
         real penalty = times(z_loss(), normaliser * normaliser);
-        return times(sample.factor(), s.mass * log_total + s.spread + penalty);
+        return times(sample.factor(), s.coef_sum * log_total + s.gap_sum + penalty);
     }
 };
 
@@ -237,15 +243,16 @@ INLINE Statistics merge(const Statistics* parts, Index count, Index step) {
     for (Index s = 1; s < count; s++)
         if (parts[s * step].peak > parts[top * step].peak) top = s;
     real peak = parts[top * step].peak;
-    Sum<real> excess, mass, spread;
+    Sum<real> other_exps, coef_sum, gap_sum;
     for (Index s = 0; s < count; s++) {
         Statistics part = parts[s * step];
         real gap = gap_below(peak, part.peak);
-        excess.add(s == top ? part.lifted_excess() : (1 + part.excess()) * lifted_exp(-gap));
-        mass.add(part.mass);
-        spread.add(part.spread + times(part.mass, gap));
+        other_exps.add(s == top ? part.upscaled_exps()
+                                : (1 + part.other_exps()) * upscaled_exp(-gap));
+        coef_sum.add(part.coef_sum);
+        gap_sum.add(part.gap_sum + times(part.coef_sum, gap));
     }
-    return Statistics::of(peak, excess.value(), mass.value(), spread.value());
+    return Statistics::of(peak, other_exps.value(), coef_sum.value(), gap_sum.value());
 }
 
 // An item is a row when merging. Otherwise it is a segment of one, with rows varying fastest.
@@ -264,7 +271,7 @@ template <class T, Goal Kind> INLINE void split_rows(const Job& job) {
             row.template differentiate<FIRST_READ>(saved[row.row]);
         } else {
             Statistics statistics = row.is_masked() ? Statistics{} : row.measure();
-            if (lane_in_team(job) == 0) saved[item] = statistics;
+            if (thread_in_item(job) == 0) saved[item] = statistics;
         }
         return real(0);
     });

@@ -2,7 +2,7 @@
 
 template <class T, bool Divides> INLINE void combine_reals(const Job& job) {
     RealOf<T> value = item_of<RealOf<T>>(job, COEFFICIENT, 0);
-    for_each_share(job, [&](const Share& share) {
+    for_each_slice(job, [&](const Slice& slice) {
         auto visit = [&](Index i, auto x) {
             constexpr int N = decltype(x)::size;
             x = load_items<T, N>(job, INPUT, i);
@@ -12,14 +12,14 @@ template <class T, bool Divides> INLINE void combine_reals(const Job& job) {
             }
             store_items<T>(job, RESULT, i, x);
         };
-        for_each_strip(items_at<T, 1>(job, RESULT, 0), all_are_runs(job), share, visit);
+        for_each_strip(items_at<T, 1>(job, RESULT, 0), all_are_runs(job), slice, visit);
         return 0.0;
     });
 }
 
 template <class Combine> INLINE void for_each_result(const Job& job, Combine combine) {
-    for_each_share(job, [&](const Share& share) {
-        for (Index i = share.begin + share.worker; i < share.end; i += share.workers)
+    for_each_slice(job, [&](const Slice& slice) {
+        for (Index i = slice.begin + slice.offset; i < slice.end; i += slice.step)
             combine(i, address_of(job, RESULT, i), job.operands[RESULT].dtype);
         return 0.0;
     });

@@ -1,5 +1,11 @@
-// The driver of the elementwise losses. A Plain job has two arguments, no weights, no derivative
-// but the first gradient, and one scale for each span, so its kernel needs few registers.
+// The driver of the elementwise losses.
+
+// Each variant serves more calls than the one before it, with more registers and instructions.
+enum Variant {
+    PLAIN,     // two arguments, the first's gradient, and one scale for each range
+    WEIGHTED,  // also weights, any scales, the Hessian, and a third argument that has no bounds
+    GENERAL,   // also those bounds, and the other gradients
+};
 
 // What a formula takes and returns, for one element. The order is that of Formula.trace.
 template <class real> using Arguments = Strip<real, MAX_ARGUMENTS>;
@@ -37,40 +43,42 @@ template <class real, int N> INLINE double total_of(const Strip<real, N>& strip)
     return total;
 }
 
-template <class T, bool Plain, class Formula>
+template <class T, Variant Kind, class Formula>
 INLINE void elementwise(const Job& job, Formula formula) {
     typedef RealOf<T> real;
-    bool sums_grad = !Plain && job.summed != VALUE, has_loss = job.writes_value && !sums_grad;
+    constexpr bool is_plain = Kind == PLAIN, is_general = Kind == GENERAL;
+    bool sums_grad = is_general && job.summed != VALUE, has_loss = job.writes_value && !sums_grad;
     bool has_derivatives =
-        has(job, GRAD_0) || (!Plain && (sums_grad || has(job, GRAD_1) || has(job, GRAD_2)));
+        has(job, GRAD_0) || sums_grad || (is_general && (has(job, GRAD_1) || has(job, GRAD_2)));
     bool is_unreduced = !job.sums && job.scale == 1 && job.divisor == 1 && !has(job, DENOMINATOR);
-    bool has_own_scales = !Plain && has_derivatives && (job.group_size == 1 || sums_grad) &&
-                          (has(job, GRAD_OUTPUT) || has(job, DENOMINATOR));
+    bool has_own_scales = !is_plain && has_derivatives && (job.group_size == 1 || sums_grad) &&
+                          !(is_uniform(job, GRAD_OUTPUT) && is_uniform(job, DENOMINATOR));
     bool divides_each = has_loss && !job.sums && !is_unreduced;
     bool takes_packs =
         has(job, ARGUMENT_0) && all_are_runs(job) && !has_own_scales && !divides_each;
-    for_each_share(job, [&](const Share& share) {
+    for_each_slice(job, [&](const Slice& slice) {
         Sum<double> sum;
-        Scale<real> span_scale = {};
-        if (has_derivatives && !has_own_scales) span_scale = grad_scale<real>(job, share.span);
+        Scale<real> range_scale = {};
+        if (has_derivatives && !has_own_scales) range_scale = grad_scale<real>(job, slice.range);
         auto visit = [&](Index i, auto x) {
             constexpr int N = decltype(x)::size;
             decltype(x) y, z, weight, loss, grad, hessian;
             load_pair<T>(job, i, x, y);
-            if (!Plain) z = load_items<T, N>(job, ARGUMENT_2, i);
-            if (!Plain) weight = load_weights<T, N>(job, i);
-            Scale<real> scale = N == 1 && has_own_scales ? grad_scale<real>(job, i) : span_scale;
+            if (!is_plain) z = load_items<T, N>(job, ARGUMENT_2, i);
+            if (!is_plain) weight = load_weights<T, N>(job, i);
+            Scale<real> scale = N == 1 && has_own_scales ? grad_scale<real>(job, i) : range_scale;
             FOR_EACH(k, x) {
-                real w = Plain ? real(1) : weight.at[k];
+                real w = is_plain ? real(1) : weight.at[k];
                 x.at[k] = validated(job, ARGUMENT_0, i + k, x.at[k], w != 0);
                 y.at[k] = validated(job, ARGUMENT_1, i + k, y.at[k], w != 0);
-                z.at[k] = Plain ? real(1) : validated(job, ARGUMENT_2, i + k, z.at[k], w != 0);
+                if (is_plain) z.at[k] = 1;
+                if (is_general) z.at[k] = validated(job, ARGUMENT_2, i + k, z.at[k], w != 0);
                 Terms<real> terms = formula(job, Arguments<real>{x.at[k], y.at[k], z.at[k]});
                 loss.at[k] = times(w, terms.loss);
                 grad.at[k] = scale.weighed(w).of(terms.grads[0]);
                 hessian.at[k] = scale.weighed(w).of(nan_if_nan(terms.grads[0], terms.hessian));
             }
-            if (!Plain && has(job, HESSIAN)) store_items<T>(job, HESSIAN, i, hessian);
+            if (!is_plain && has(job, HESSIAN)) store_items<T>(job, HESSIAN, i, hessian);
             if (has(job, GRAD_0)) store_items<T>(job, GRAD_0, i, grad);
             if (has_loss && is_unreduced) store_items<T>(job, VALUE, i, loss);
             else if (N == 1 && divides_each) write_value(job, i, loss.at[0]);
@@ -78,7 +86,7 @@ INLINE void elementwise(const Job& job, Formula formula) {
 
             // Each other gradient keeps only its own part of the formula, and only if it is wanted.
 #pragma unroll
-            for (int other = 1; other < (Plain ? 1 : MAX_ARGUMENTS); other++) {
+            for (int other = 1; other < (is_general ? MAX_ARGUMENTS : 1); other++) {
                 Role role = Role(GRAD_0 + other);
                 if (!has(job, role) && job.summed != role) continue;
                 FOR_EACH(k, x) {
@@ -89,7 +97,7 @@ INLINE void elementwise(const Job& job, Formula formula) {
                 else store_items<T>(job, role, i, grad);
             }
         };
-        for_each_strip(items_at<T, 1>(job, ARGUMENT_0, 0), takes_packs, share, visit);
+        for_each_strip(items_at<T, 1>(job, ARGUMENT_0, 0), takes_packs, slice, visit);
         return sum.value();
     });
 }

@@ -25,9 +25,10 @@ template <class T> INLINE void multi_margin(const Job& job) {
             losses.add(loss), slopes.add(slope);
             if (wants_grad) grad.store(j, x);
         });
-        real slope = sum_across(job.team, slopes.value());  // after which the label's 0 is stored
-        if (wants_grad && sample.label >= 0 && lane_in_team(job) == 0)
+        // After this reduction, the label's 0 has been stored.
+        real slope = all_reduce_sum(job.threads_per_item, slopes.value());
+        if (wants_grad && sample.label >= 0 && thread_in_item(job) == 0)
             grad.store(sample.label, Strip<real, 1>{scale.of(0 - slope)});
-        return weight * real(sum_across(job.team, losses.value()));
+        return weight * real(all_reduce_sum(job.threads_per_item, losses.value()));
     });
 }

@@ -32,7 +32,7 @@ template <class real> INLINE Index read_list(const Job& job, Index row, const Li
         length = min(length, is_bad ? -1 : id < 0 ? j : length);
         lists.repeats[j] = lists.reaching[j] = 0;
     }
-    length = across(blockDim.x, length, [](Index a, Index b) { return min(a, b); });
+    length = all_reduce(blockDim.x, length, [](Index a, Index b) { return min(a, b); });
     for (Index j = threadIdx.x; j < length; j += blockDim.x)
         atomicAdd(lists.repeats + id_at(job, row, j), 1);
     __syncthreads();
@@ -103,7 +103,7 @@ template <class T> INLINE double sum_hinges(const Job& job, Index row, Index lab
     sum_suffixes(lists.reaching, labels);
     for (Index j = threadIdx.x + 1; j < labels; j += blockDim.x)
         sum.add(times(real(j * lists.reaching[j]), gap_below(ranked[j], ranked[j - 1])));
-    return sum_across(blockDim.x, sum.value());
+    return all_reduce_sum(blockDim.x, sum.value());
 }
 
 template <class T> INLINE void multilabel_margin(const Job& job) {

@@ -1,4 +1,4 @@
-// What kernels over a class axis share: a row's weight and label, and a team's way through it.
+// What kernels over a class axis share: a row's weight and label, and its threads' way through it.
 
 // Packs of a row's scores are read from memory, kept, read again from where they were kept,
 // or not read at all.
@@ -11,29 +11,31 @@ INLINE void for_each_score(const Job& job, const Run<T>& row, Index begin, Index
     constexpr int N = Stored<T>::pack;
     constexpr int IN_FLIGHT = How == FIRST_READ ? 4 : 1;
     Index head = row.head(begin, end - begin);
-    unsigned packs = (end - begin - head) / N, lane = lane_in_team(job);  // enough for 64 GiB
+    unsigned packs = (end - begin - head) / N;  // enough for 64 GiB
+    unsigned lane = thread_in_item(job);
+    int threads = job.threads_per_item;
     uint4* kept = own_shared_memory() + threadIdx.x;
 
     unsigned turn = 0;
-    for (unsigned first = lane; first < packs; first += IN_FLIGHT * job.team, turn += IN_FLIGHT) {
+    for (unsigned first = lane; first < packs; first += IN_FLIGHT * threads, turn += IN_FLIGHT) {
         uint4 bits[IN_FLIGHT] = {};
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; k++) {
-            unsigned p = first + k * job.team;
+            unsigned p = first + k * threads;
             if (How == REREAD && turn < job.cached_packs) bits[k] = kept[turn * blockDim.x];
             else if (How != NO_READ && p < packs)
                 bits[k] = row.pack_at(begin + head + Index(p) * N);
         }
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; k++) {
-            unsigned p = first + k * job.team;
+            unsigned p = first + k * threads;
             if (p >= packs) break;
             if (How == FIRST_READ && turn + k < job.cached_packs)
                 kept[(turn + k) * blockDim.x] = bits[k];
             visit(begin + head + Index(p) * N, unpack<T>(bits[k]));
         }
     }
-    for (Index i = lane; i < end - begin - Index(packs) * N; i += job.team) {
+    for (Index i = lane; i < end - begin - Index(packs) * N; i += threads) {
         Index j = begin + (i < head ? i : i + Index(packs) * N);
         visit(j, How == NO_READ ? Strip<RealOf<T>, 1>() : row.template load<1>(j));
     }
@@ -78,7 +80,7 @@ INLINE Sample<real> weighed_sample_at(const Job& job, Index row, bool has_ids) {
     return sample;
 }
 
-// Or 0, if it has no label. The whole team calls this, and may then overwrite the row.
+// Or 0, if it has no label. All of the row's threads call this, and may then overwrite it.
 template <class T>
 INLINE RealOf<T> score_at_label(const Job& job, Index row, const Sample<RealOf<T>>& sample) {
     RealOf<T> score = 0;

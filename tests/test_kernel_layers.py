@@ -1,0 +1,69 @@
+"""The kernels' files are joined as text, so no compiler would object to a cycle among them."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import cylos
+from cylos.gpu import _source
+from tests.support.gpu_kernels import every_kernel
+
+PACKAGE = Path(cylos.__file__).parent
+# A file may use its own folder and those of lower rank. Any other folder holds a driver.
+RANKS = {"math": 0, "core": 1, "rows": 2}
+DRIVER = 3
+
+IGNORED = {".pxi": r'""".*?"""|(#|from \S+ cimport)[^\n]*', ".cuh": r"//[^\n]*"}
+DEFINITIONS = {
+    ".pxi": [
+        r"^c(?:type)?def (?!extern|enum:)[^(\n=]*?\(?\*?(\w+)(?:\)?\(|:| =|$)",
+        r"^    (?!return|if|elif|while|cdef)(?:const )?\w+\*? (\w+)(?:\(|(?<=[A-Z])$)",  # external
+        r"(?:(?<=^    )|(?<=[A-Z], ))([A-Z][A-Z_\d]+)(?= =|(?:, [A-Z_]+)* *$)",  # members of enums
+    ],
+    ".cuh": [
+        r"^(?:template <[^\n]*?>\s)?(?:INLINE [^(\n]*?(\w+)\(|(?:struct|using|enum) (\w+))",
+        r"^(?:#define|constexpr \w+|typedef [\w ]+) (\w+)",
+        r"(?<=[{,])\s+([A-Z][A-Z_\d]+)(?= = |(?:,\s+[A-Z_\d]+)*,?\s+\};)",  # members of enums
+    ],
+}
+
+
+def units():
+    """Yield the files of each module, and of each GPU kernel, in the order that joins them."""
+    for module in PACKAGE / "_kernels.pyx", PACKAGE / "_formulas.pyx":
+        yield [PACKAGE / name for name in re.findall(r'include "(cpu/.*)"', module.read_text())]
+    for names in sorted({kernel.files for kernel in every_kernel()}):
+        yield [_source.FOLDER / f"{name}.cuh" for name in (*_source._CORE, *names)]
+
+
+def code_of(file):
+    return re.sub(IGNORED[file.suffix], "", file.read_text(), flags=re.DOTALL)
+
+
+def defined_in(file):
+    found = [m for p in DEFINITIONS[file.suffix] for m in re.finditer(p, code_of(file), re.M)]
+    return {match[match.lastindex] for match in found}
+
+
+def used_in(file):
+    """A lone word in lower case is taken for a variable, unless it is called."""
+    return set(re.findall(r"(?<![.\w])(?:\w*[A-Z_]\w*|\w+(?=(?:[<\[]\w+[>\]])?\())", code_of(file)))
+
+
+def may_use(file, other):
+    folders = file.parent.name, other.parent.name
+    rank, other_rank = (RANKS.get(folder, DRIVER) for folder in folders)
+    return folders[0] == folders[1] or other_rank < rank
+
+
+@pytest.mark.parametrize("files", list(units()), ids=lambda files: files[-1].name)
+def test_a_file_uses_only_earlier_files_of_its_own_folder_or_a_lower_layer(files):
+    definitions = {file: defined_in(file) for file in files}
+    assert all(definitions.values())
+    misuses = []
+    for position, file in enumerate(files):
+        allowed = [other for other in files[: position + 1] if may_use(file, other)]
+        foreign = used_in(file).difference(*(definitions[other] for other in allowed))
+        misuses += [(file.name, name) for name in foreign & set().union(*definitions.values())]
+    assert not misuses
