@@ -4,11 +4,11 @@ BIN := .venv/bin
 STAGE := build/wheel
 GENERATED := build/generated/constants.pxi build/generated/formulas.pxi
 SOURCES := setup.py $(wildcard cylos/*.pyx cylos/cpu/kernels/*/*) $(GENERATED)
-LEVEL ?= avx2
+LEVEL ?= $(shell $(BIN)/python -c "from cylos.cpu._backend import SIMD_LEVEL as it; print(it)")
 MODULES ?= _formulas
-STRESSES := stress-load stress-accuracy stress-toolchains stress-installs
+STRESSES := stress-peers stress-load stress-accuracy stress-toolchains stress-installs
 
-.PHONY: build quick demo test test-peers test-cuda stress $(STRESSES)
+.PHONY: build quick generated demo test test-peers test-cuda stress $(STRESSES)
 .PHONY: lint compare cliffs charts bench wheel clean
 .PRECIOUS: .venv/.group-%
 
@@ -36,6 +36,11 @@ quick: .venv/.group-build .venv/.group-test
 	CYLOS_MODULES="$(MODULES:%=%_$(LEVEL))" $(BIN)/python setup.py --quiet build_ext --inplace --force
 	CYLOS_SIMD=$(LEVEL) $(BIN)/python -m pytest -n auto tests/conformance -k "$(K)"
 
+generated: build .venv/.group-peers
+	$(BIN)/python tools/write_catalogue.py > docs/catalogue.md
+	$(BIN)/python -m pytest --quiet --rewrite-snapshots -k signatures \
+		tests/test_interface.py tests/peers/torch_ops/test_released.py
+
 demo: build .venv/.group-demo
 	$(BIN)/python examples/digits.py
 
@@ -51,6 +56,9 @@ test-cuda: build .venv/.group-nvrtc
 
 # Hours. docs/reliability.md has what each part needs, and what it found.
 stress: $(STRESSES)
+
+stress-peers: build .venv/.group-peers
+	$(BIN)/python -m pytest -n auto -m slow tests/peers $(ARGS)
 
 stress-load: build .venv/.group-test
 	$(BIN)/python -m pytest -s stress $(ARGS)

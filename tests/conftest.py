@@ -4,7 +4,7 @@ from importlib import import_module
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 import cylos
 from benchmarks.catalogue import LOSSES
@@ -63,10 +63,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_generate_tests(metafunc):
+    """Random calls are long, and try the planning more than the loops, so one level takes them."""
     if "backend" in metafunc.fixturenames:
-        on_cpu = metafunc.config.getoption("backend") == "cpu"
-        levels = [cpu.SIMD_LEVEL] if os.environ.get("CYLOS_SIMD") else cpu.SIMD_LEVELS
-        variants = levels if on_cpu else ["low_limits", "real_limits"]
+        option = metafunc.config.getoption
+        is_long = is_hypothesis_test(metafunc.function) and option("hypothesis_profile") != "long"
+        levels = [cpu.SIMD_LEVEL] if is_long or os.environ.get("CYLOS_SIMD") else cpu.SIMD_LEVELS
+        variants = levels if option("backend") == "cpu" else ["low_limits", "real_limits"]
         metafunc.parametrize("backend", variants, indirect=True)
 
 

@@ -21,7 +21,7 @@ HOT_LOOPS = {
     "store_scaled": 4,
     "store_less": 4,
     "measure_soft_targets": 1,
-    "subtract_coefficients": 1,
+    ("subtract_coefficients", "write_tile"): 1,  # into which it may be inlined
     "cap_logits": 1,
     "add_all": 2,
     "hinges_directly": 1,
@@ -38,7 +38,7 @@ def count(loop, pattern):
     return sum(bool(re.match(pattern, instruction)) for instruction in loop)
 
 
-@pytest.mark.parametrize("name", HOT_LOOPS)
+@pytest.mark.parametrize("name", HOT_LOOPS, ids=str)
 def test_hot_loops_use_the_widest_vectors(level, c_type, name):
     if is_built_by_clang(level):
         pytest.skip("clang inlines these functions, and lays out their loops in its own way")

@@ -31,8 +31,10 @@ def arguments_of(entry: Entry, own: Arguments, common: Common) -> Arguments:
             raise TypeError(f"{entry.name}() got an unexpected keyword argument {keyword!r}")
     given = {**entry.defaults, **own, **common}
     for name in entry.scalars:
-        if not (given[name] is None or is_tensor_like(given[name])):
-            given[name] = _scalar_tensor(name, given[name])
+        value = given[name]
+        # To the compiler, NumPy's arrays are tensor-like.
+        if isinstance(value, np.ndarray) or not (value is None or is_tensor_like(value)):
+            given[name] = _scalar_tensor(name, value)
     return {name: _converted(name, type_, given[name]) for name, type_ in entry.types.items()}
 
 

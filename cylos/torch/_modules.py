@@ -170,6 +170,6 @@ class LinearCrossEntropyLoss(
         return self._evaluate((input, weight, target), common, linear_bias=bias)
 
 
-for _name in CATALOGUE.keys() - MODULES.keys():
+for _name in [name for name in CATALOGUE if name not in MODULES]:
     _title = "".join(word.capitalize() for word in _name.split("_")).removesuffix("Loss") + "Loss"
     globals()[_title] = type(_title, (_Loss,), {}, function=getattr(_functional, _name))

@@ -21,7 +21,9 @@ class Case(NamedTuple):
     target: int | None
     exact: Callable[[np.ndarray], Sequence[Exact]]
     at_level: Callable[[str, np.ndarray], Sequence[np.ndarray]]
-    in_torch: Callable[[np.ndarray], Sequence[np.ndarray]] | None  # if it has neither that nor a port
+    in_torch: (
+        Callable[[np.ndarray], Sequence[np.ndarray]] | None
+    )  # if it has neither that nor a port
 
 
 class Subject(NamedTuple):

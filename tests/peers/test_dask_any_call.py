@@ -21,7 +21,7 @@ FAMILIES = ["mse_loss", "kl_div", "cross_entropy", "multilabel_margin_loss", "vm
 
 
 def can_be_lazy(call):
-    names = call.function.__self__._array_names
+    names = call.function.__self__._interface.array_names
     return {n: a for n, a in call.arrays.items() if n in names and a is not np.ma.masked}
 
 

@@ -281,7 +281,7 @@ def test_a_task_limits_only_its_own_thread(monkeypatch, set_threads):
         inside = cylos.get_num_threads()
         with ThreadPoolExecutor(1) as other:
             counts.append((inside, other.submit(cylos.get_num_threads).result()))
-        execute(*args, **keywords)
+        return execute(*args, **keywords)
 
     monkeypatch.setattr(tasks, "execute", spy)
     set_threads(3)
@@ -318,6 +318,7 @@ def test_the_docs_page_runs():
     want.value.check(names["loss"])
 
 
+@pytest.mark.slow
 def test_the_example_takes_four_times_the_workers_memory():
     child = python(ROOT / "examples/larger_than_memory.py")
     assert child.returncode == 0, child.stderr

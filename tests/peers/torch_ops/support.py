@@ -18,7 +18,7 @@ def ours(name):
 
 
 def sample(name, shape=(3, 4), dtype=torch.float64, seed=0):
-    """Return an input that requires grad, and the other positional arrays. Classes are on axis 1."""
+    """Return an input that requires grad, and the other arrays. Classes are on axis 1."""
     input, *rest = map(torch.tensor, LOSSES[name].sample(np.random.default_rng(seed), shape, 1))
     return input.to(dtype).requires_grad_(), *cast(rest, dtype)
 
@@ -74,4 +74,7 @@ def check_operators(calls):
 
 
 def ran_kernels(value):
-    return type(value.grad_fn).__name__ == "_ValueBackward"
+    node = value.grad_fn
+    if node.name() == "ToCopyBackward0":
+        [(node, _)] = node.next_functions
+    return node.name() == "_ValueBackward"

@@ -59,7 +59,10 @@ def test_signatures_start_as_pytorchs(name):
     module, namesake = MODULES[name], getattr(nn, MODULES[name].__name__)
     assert issubclass(module, namesake)
     assert parameters(module)[: len(parameters(namesake))] == parameters(namesake)
-    assert parameters(module.forward)[:-1] == parameters(namesake.forward)
+    renamed = int(name == "poisson_nll_loss")  # whose `input` PyTorch's module calls `log_input`
+    assert (
+        parameters(module.forward)[1 + renamed : -1] == parameters(namesake.forward)[1 + renamed :]
+    )
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)

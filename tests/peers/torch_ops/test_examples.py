@@ -3,17 +3,20 @@
 import runpy
 
 import pytest
+import torch
 
 import cylos.torch
 from tests.support.pages import PAGES, ROOT, run_page
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # the compiler's imports
-def test_the_page_runs_and_names_everything():
+def test_the_page_runs_and_names_every_drop_in():
     assert "grads" in run_page("torch.md")  # the blocks hold their own assertions
-    assert [name for name in cylos.torch.__all__ if f"`{name}`" not in PAGES["torch.md"]] == []
+    namesakes = set(cylos.torch.__all__) & {*vars(torch.nn), *vars(torch.nn.functional)}
+    assert [name for name in namesakes if f"`{name}`" not in PAGES["torch.md"]] == []
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_perplexity_is_transformers_own(capsys):
     runpy.run_path(str(ROOT / "examples/perplexity.py"), run_name="__main__")

@@ -21,11 +21,17 @@ from tests.peers.torch_ops.support import (
 pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 
 
+def soft_margin_loss(input, target, reduction):
+    """PyTorch's own has no gradient by its target."""
+    return functional.soft_margin_loss(input * target, torch.ones_like(input), reduction=reduction)
+
+
 @pytest.mark.parametrize("name", SHARED)
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_every_gradient_is_pytorchs(name, reduction):
     call = differentiable_sample(name)
-    expected = value_and_grad(getattr(functional, name), *call, reduction=reduction)
+    theirs = soft_margin_loss if name == "soft_margin_loss" else getattr(functional, name)
+    expected = value_and_grad(theirs, *call, reduction=reduction)
     assert_same(value_and_grad(ours(name), *call, reduction=reduction), expected)
     assert ran_kernels(ours(name)(*call, reduction=reduction))
 
