@@ -9,7 +9,7 @@ from cylos._losses.binary import (
     sigmoid_focal_loss,
     soft_margin_loss,
 )
-from cylos._losses.embedding import hinge_embedding_loss
+from cylos._losses.embedding import hinge_embedding_loss, margin_ranking_loss
 from cylos._losses.likelihood import gaussian_nll_loss, kl_div, poisson_nll_loss, tweedie_loss
 from cylos._losses.linear import linear_cross_entropy
 from cylos._losses.loss import vmap
@@ -45,6 +45,7 @@ __all__ = [
     "log_cosh_loss",
     "log_softmax",
     "logsumexp",
+    "margin_ranking_loss",
     "mse_loss",
     "multi_margin_loss",
     "multilabel_margin_loss",

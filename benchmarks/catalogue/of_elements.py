@@ -203,6 +203,23 @@ def hinge_embedding_loss(x: Array, t: Array, margin: float = 1.0) -> Terms:
 
 
 @case(
+    input1=scores,
+    input2=scores,
+    target=[signs, coin_flips],
+    options={"margin": [-0.5, 2.0]},
+    kinks=[
+        Kink([[2, 2], [2, 2], [1, -1]], [-1, 1]),
+        Kink([[3, 1], [1, 3], [1, -1]], [-1, 1], {"margin": 2.0}),
+    ],
+)
+def margin_ranking_loss(x1: Array, x2: Array, t: Array, margin: float = 0.0) -> Terms:
+    lead = times(t, x1 - x2) + nan_if_nan(x1 - x2)
+    on = (lead <= margin) + nan_if_nan(lead)
+    loss = [times(on, margin), times(on, -lead)]
+    return elementwise(loss, [-on * t], [], input2=[on * t], target=[times(on, x2 - x1)])
+
+
+@case(
     input=scores,
     target=[probabilities, coin_flips],
     options={"log_target": [True]},

@@ -4,11 +4,11 @@ from typing import Unpack
 
 from cylos._arrays.conversion import Array
 from cylos._declarations.formula import Formula, Terms
-from cylos._declarations.operator import INPUT_AND_TARGET, Declaration, Selection
+from cylos._declarations.operator import INPUT_AND_TARGET, Argument, Declaration, Selection
 from cylos._declarations.options import finite
 from cylos._losses.interface import Common
 from cylos._losses.loss import define_loss
-from cylos._tracing.primitives import at_least, nan_if_nan, where
+from cylos._tracing.primitives import at_least, nan_if_nan, times, where
 from cylos._tracing.program import Traced
 
 
@@ -49,3 +49,43 @@ def hinge_embedding_loss(
     array([0.25, 0.75, 0.  ])
     """
     return Selection(hinge_embedding, {"margin": margin})
+
+
+@Formula
+def margin_ranking(input1: Traced, input2: Traced, target: Traced, *, margin: Traced) -> Terms:
+    lead = input1 - input2
+    hinge, slope = _hinge(nan_if_nan(lead, margin - times(target, lead)))
+    by_lead = times(slope, 0 - target)
+    grads = {"input1": by_lead, "input2": 0 - by_lead, "target": times(slope, 0 - lead)}
+    return Terms(hinge, grads)
+
+
+@define_loss(
+    Declaration(
+        {"input1": Argument(), "input2": Argument(), "target": Argument()},
+        {"margin": finite},
+        wrt=("input1", "input2"),
+    )
+)
+def margin_ranking_loss(
+    input1: Array, input2: Array, target: Array, *, margin: float = 0.0, **common: Unpack[Common]
+) -> Selection:
+    """A hinge on the order of two scores.
+
+    ``max(0, margin - t (input1 - input2))``
+
+    Parameters
+    ----------
+    input1, input2 : array_like
+        The scores of each pair, of one shape.
+    target : array_like
+        Signs t, of that shape: 1 where `input1` should be the higher, and -1 where the lower.
+    margin : float
+        The lead beyond which a pair costs nothing.
+
+    Examples
+    --------
+    >>> cylos.margin_ranking_loss([3.0, 3.0], [1.0, 1.0], [1, -1], margin=0.5, reduction="none")
+    array([0. , 2.5])
+    """
+    return Selection(margin_ranking, {"margin": margin})

@@ -210,6 +210,23 @@ def hinge_embedding_loss(
     )
 
 
+def margin_ranking_loss(
+    input1: Tensor,
+    input2: Tensor,
+    target: Tensor,
+    margin: float = 0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    **common: Unpack[Common],
+) -> Tensor:
+    """A hinge on the order of two scores, of which `input1` should lead where the target is 1."""
+    reduction = _resolved(size_average, reduce, reduction)
+    return evaluate(
+        "margin_ranking_loss", common, input1, input2, target, margin=margin, reduction=reduction
+    )
+
+
 def multilabel_soft_margin_loss(
     input: Tensor,
     target: Tensor,

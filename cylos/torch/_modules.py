@@ -130,6 +130,10 @@ class HingeEmbeddingLoss(_Loss, nn.HingeEmbeddingLoss, function=_functional.hing
     pass
 
 
+class MarginRankingLoss(_Loss, nn.MarginRankingLoss, function=_functional.margin_ranking_loss):
+    pass
+
+
 class MultiLabelSoftMarginLoss(
     _Loss, nn.MultiLabelSoftMarginLoss, function=_functional.multilabel_soft_margin_loss
 ):
