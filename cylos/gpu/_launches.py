@@ -16,6 +16,7 @@ PACK_BYTES = 16
 REDUCTION_BYTES = 256  # of shared memory
 _C_TYPES = {"float16": "__half", "bfloat16": "__nv_bfloat16", "float32": "float"}
 _PLAIN_ROLES = {"argument_0", "argument_1", "grad_0", "value", "grad_output", "denominator"}
+_LONG_FORMULA = 64  # operations
 _GOALS = {
     "softmax": "SOFTMAX",
     "logsumexp": "SOFTMAX",
@@ -131,7 +132,9 @@ def _elementwise(plan: Plan, formula: Formula[...], limits: Limits) -> Launch:
     terms = f"[](const Job& job, auto x) {{ return formula_{formula.name}(job, x); }}"
     call = f"elementwise<{c_type}, {variant}>(job, {terms})"
     # More resident threads keep more loads in flight, but leave each fewer registers.
-    bounds = Limits.block, {"float": 4, "double": 2}.get(c_type, 3) if variant == "PLAIN" else 2
+    most_blocks = 3 if len(formula.trace().steps) > _LONG_FORMULA else 4
+    blocks = {"float": most_blocks, "double": 2}.get(c_type, 3) if variant == "PLAIN" else 2
+    bounds = Limits.block, blocks
     kernel = CudaKernel(formula.roles, ("elementwise/driver",), call, bounds, formula)
     return _in_strips(plan, kernel, first, limits)
 

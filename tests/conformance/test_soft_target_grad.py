@@ -54,7 +54,8 @@ def test_tails_and_infinities(backend, classes):
     q = np.zeros_like(x)
     q[:, 0] = 1
     weight = np.arange(classes) != 1
-    for options in {}, {"weight": weight, "sample_weight": [1, 1, 1, 0]}, {"label_smoothing": 1}:
+    mask = np.arange(4) < 3
+    for options in {}, {"weight": weight, "sample_weight": mask}, {"label_smoothing": 1}:
         check_all_methods(backend.cross_entropy, x, q, wrt="target", reduction="sum", **options)
 
 

@@ -230,9 +230,10 @@ template <class T, Goal Kind> INLINE void whole_rows(const Job& job) {
         typename ClassRow<T, Kind>::Statistics statistics = {};
         bool is_read = !row.is_masked() && (job.has_results || Kind == PROBABILITIES);
         if (is_read) statistics = row.measure();
+        RealOf<T> loss = row.loss(statistics);  // now, so that the last pass has more registers
         if (row.has_target_grad || has(job, row.output))
             row.template differentiate<REREAD>(statistics);
-        return row.loss(statistics);
+        return loss;
     });
 }
 

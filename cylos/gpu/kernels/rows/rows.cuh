@@ -13,7 +13,7 @@ INLINE void for_each_score(const Job& job, const Run<T>& row, Index begin, Index
     Index head = row.head(begin, end - begin);
     unsigned packs = (end - begin - head) / N;  // enough for 64 GiB
     unsigned lane = thread_in_item(job);
-    int threads = job.threads_per_item;
+    const int& threads = job.threads_per_item;  // a copy would take a register
     uint4* kept = own_shared_memory() + threadIdx.x;
 
     unsigned turn = 0;
