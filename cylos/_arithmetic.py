@@ -14,7 +14,7 @@ from cylos._arrays.dtypes import Dtype
 from cylos._arrays.views import Shape, View, memory_order, require_countable
 from cylos._declarations.kernel import Kernel
 from cylos._declarations.options import is_scalar, shown
-from cylos._engine.execute import execute
+from cylos._engine.execute import Call, execute
 from cylos._planning.plan import Pipeline, Plan, Space
 from cylos._planning.results import Results
 
@@ -78,7 +78,7 @@ def _combine(kernel: Kernel, tensors: tuple[Any, ...], value: Any, out: Array | 
         dtype = _convert(kernel, arrays)
     arrays["coefficient"] = _coefficient(value, dtype)
     outs = {} if out is None else {"result": out}
-    return execute(_plan, (kernel, dtype), arrays, {}, outs, _TENSORS)["result"]
+    return execute(Call(_plan, (kernel, dtype), arrays, outs, _TENSORS))["result"]
 
 
 def _convert(kernel: Kernel, arguments: dict[str, Any]) -> Dtype:

@@ -6,7 +6,7 @@ from cylos._arrays.conversion import Array, as_array
 from cylos._declarations.kernel import Kernel
 from cylos._declarations.operator import Argument, CoreAxis, Declaration, Output, Settings
 from cylos._declarations.options import optional_integer
-from cylos._engine.execute import execute
+from cylos._engine.execute import Call, execute
 from cylos._planning.batching import Batching
 from cylos._planning.maps import plan_map
 
@@ -85,5 +85,6 @@ def _over_axis(
     declaration: Declaration, kernel: Kernel, input: Array, axis: int | None, out: Array | None
 ) -> Array:
     [result], arrays = declaration.results, {"input": as_array("input", input)}
-    call = declaration, kernel, Settings(optional_integer("axis", axis)), Batching()
-    return execute(plan_map, call, arrays, {}, {} if out is None else {result: out}, arrays)[result]
+    planning = declaration, kernel, Settings(optional_integer("axis", axis)), Batching()
+    outs = {} if out is None else {result: out}
+    return execute(Call(plan_map, planning, arrays, outs, arrays))[result]

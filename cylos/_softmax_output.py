@@ -12,7 +12,7 @@ from cylos._arrays.views import Placement, Shape, View, without
 from cylos._declarations import options
 from cylos._declarations.kernel import Kernel
 from cylos._declarations.operator import Argument, CoreAxis, Declaration, Extent, Output, Settings
-from cylos._engine.execute import Planner, execute
+from cylos._engine.execute import Call, Planner, execute
 from cylos._engine.overlap import check_out
 from cylos._losses.regression import squared_error
 from cylos._planning.alignment import Alignment, label_as_read
@@ -203,8 +203,9 @@ def _execute_as(
     name, first = next(iter(arrays.items()))
 
     def run(out: Array | None) -> Array:
-        outs, smoothing = {} if out is None else {"result": out}, {"smooth_alpha": smooth_alpha}
-        return execute(planner, planner_arguments, arrays, smoothing, outs, [name], check)["result"]
+        outs = {} if out is None else {"result": out}
+        call = Call(planner, planner_arguments, arrays, outs, [name], check)
+        return execute(call, {"smooth_alpha": smooth_alpha})["result"]
 
     if shape == first.shape:
         return run(out)

@@ -9,7 +9,7 @@ import numpy as np
 from cylos._arrays.conversion import Array, as_array, stand_in
 from cylos._arrays.dtypes import Dtype
 from cylos._arrays.views import Placement, Shape
-from cylos._engine.execute import execute
+from cylos._engine.execute import Call, execute
 from cylos._planning.reductions import Query, plan_denominator, plan_loss
 from cylos._threads import serially
 
@@ -34,10 +34,9 @@ class BlockTask:
             arrays[name] = as_array(name, chunk)
         origins = {name: tuple(p.start for p in self._part(name, region)) for name in arrays}
         planner = plan_loss if self.query.results else plan_denominator
+        call = Call(planner, (self.query,), arrays, check=self.check)
         with serially():
-            return execute(
-                planner, (self.query,), arrays, self.options, check=self.check, origins=origins
-            )
+            return execute(call, self.options, origins)
 
     def _part(self, name: str, region: Region) -> Region:
         return tuple(slice(0, 1) if a is None else region[a] for a in self.placements[name])

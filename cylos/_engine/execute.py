@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -25,89 +26,100 @@ class Backend(Protocol):
 Planner = Callable[..., Pipeline]
 
 
-class _Compiled(NamedTuple):
-    pipeline: Pipeline
-    steps: list[tuple[Plan, Launcher]]
-    validating_steps: list[tuple[Plan, Launcher]]  # these write nothing until all is checked
+Steps = list[tuple[Plan, Launcher]]
 
 
-_NOTHING: Mapping[str, Any] = {}
+class Call(NamedTuple):
+    """All that decides an operator's launches."""
+
+    planner: Planner
+    planner_arguments: tuple[Hashable, ...]
+    arrays: Mapping[str, Array]
+    outs: Mapping[str, Array] = {}  # the results that the caller gives
+    may_overwrite: Collection[str] = ()
+    check: bool = True
+
+
 _MOST_CACHED = 512
-_cache: dict[Hashable, _Compiled] = {}
+_cache: OrderedDict[Hashable, Any] = OrderedDict()
+
+
+def remember(key: Hashable, value: object) -> None:
+    _cache[key] = value
+    if len(_cache) > _MOST_CACHED:
+        _cache.popitem(last=False)
 
 
 def execute(
-    planner: Planner,
-    planner_arguments: tuple[Hashable, ...],
-    arrays: Mapping[str, Array],
-    options: Mapping[str, float] = _NOTHING,
-    outs: Mapping[str, Array] = _NOTHING,
-    may_overwrite: Collection[str] = (),
-    check: bool = True,
-    origins: Mapping[str, Shape] | None = None,
+    call: Call, options: Mapping[str, float] = {}, origins: Mapping[str, Shape] | None = None
 ) -> dict[str, Array]:
-    """Run an operator, and return its results by name. `outs` has any that the caller gives.
+    """Run an operator, and return its results by name.
 
     For arrays that are chunks of larger ones, `origins` has the indices that errors count from.
     """
-    operands, in_place = {**arrays}, False
-    for name, out in outs.items():
-        in_place |= check_out(out, operands, may_overwrite)
-        operands[name] = out
-    call = planner, planner_arguments, operands, outs, options, in_place, check, origins
+    operands, in_place = operands_of(call)
     if "cupy" in sys.modules and any(map(is_on_gpu, operands.values())):
         from cylos.gpu._backend import backend_for
 
         backend = backend_for(operands)
         with backend.device():
-            results = _run(backend, *call)
+            results = _run(backend, call, operands, in_place, options, origins)
     else:
-        results = _run(cpu, *call)
-    for name, out in outs.items():
+        results = _run(cpu, call, operands, in_place, options, origins)
+    for name, out in call.outs.items():
         if operands[name] is not out:  # it was unaligned or byte-swapped
             out[...] = operands[name]
         results[name] = out
     return results
 
 
+def prepare(
+    backend: Backend, call: Call, operands: dict[str, Array], in_place: bool
+) -> tuple[Pipeline, Steps]:
+    """Return the call's pipeline and the steps to run. Unreadable operands are replaced."""
+    key = backend.make_readable(operands), backend, call.planner, call.planner_arguments, *operands
+    if (cached := _cache.get(key)) is None:
+        views = views_of(operands)
+        given = {name: views.pop(name) for name in call.outs}
+        pipeline = call.planner(views, given, *call.planner_arguments)
+        validation = [pipeline.validation] if pipeline.validation and pipeline.expected else []
+        plans = map(backend.rearranged, validation + pipeline.stages)
+        remember(key, cached := (pipeline, [(plan, backend.launcher(plan)) for plan in plans]))
+    pipeline, steps = cached
+    # In place, nothing is written until all has been checked.
+    return pipeline, steps if in_place and call.check else steps[
+        len(steps) - len(pipeline.stages) :
+    ]
+
+
+def operands_of(call: Call) -> tuple[dict[str, Array], bool]:
+    """Return the arguments with `out`, and whether that lies over one of them."""
+    operands, in_place = {**call.arrays}, False
+    for name, out in call.outs.items():
+        in_place |= check_out(out, operands, call.may_overwrite)
+        operands[name] = out
+    return operands, in_place
+
+
 def _run(
     backend: Backend,
-    planner: Planner,
-    planner_arguments: tuple[Hashable, ...],
+    call: Call,
     operands: dict[str, Array],
-    outs: Collection[str],
-    options: Mapping[str, float],
     in_place: bool,
-    check: bool,
+    options: Mapping[str, float],
     origins: Mapping[str, Shape] | None,
 ) -> dict[str, Array]:
-    key = backend.make_readable(operands), backend, planner, planner_arguments, *operands
-    compiled = _cache.get(key)
-    if compiled is None:
-        if len(_cache) >= _MOST_CACHED:
-            _cache.clear()
-        views = views_of(operands)
-        given = {name: views.pop(name) for name in outs}
-        compiled = _cache[key] = _compile(backend, planner(views, given, *planner_arguments))
-    pipeline, steps, validating_steps = compiled
-
+    pipeline, steps = prepare(backend, call, operands, in_place)
     results = {}
     for name, dtype, dense_shape, transposition in pipeline.allocations:
         dense = backend.empty(dense_shape, dtype)
         operands[name] = results[name] = dense.transpose(transposition) if transposition else dense
-    check = check and bool(pipeline.expected)
-    for plan, launch in validating_steps if in_place and check else steps:
+    check = call.check and bool(pipeline.expected)
+    for plan, launch in steps:
         fault = launch(operands, options, check)
         if fault is not None:
             raise _error(pipeline, plan, operands, origins, *fault)
     return results
-
-
-def _compile(backend: Backend, pipeline: Pipeline) -> _Compiled:
-    validation = [pipeline.validation] if pipeline.validation and pipeline.expected else []
-    plans = map(backend.rearranged, validation + pipeline.stages)
-    steps = [(plan, backend.launcher(plan)) for plan in plans]
-    return _Compiled(pipeline, steps[len(validation) :], steps)
 
 
 def _error(

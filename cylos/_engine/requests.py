@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,8 +12,10 @@ from cylos._arrays.dimensions import REMEDY, require_aligned, with_dimensions
 from cylos._arrays.views import Placement, views_of
 from cylos._declarations.kernel import grad_of
 from cylos._declarations.options import non_negative
-from cylos._engine.execute import execute
+from cylos._engine.execute import Call, execute
 from cylos._planning.reductions import Query, Reduction, plan_denominator, plan_loss
+
+Returned: TypeAlias = "str | tuple[Returned, ...]"  # results' names, as a method returns them
 
 
 class Request(NamedTuple):
@@ -25,18 +27,32 @@ class Request(NamedTuple):
     outs: Mapping[str, Array] | None = None  # None if the caller gave no `out`
     check: bool = True
 
+    @property
+    def scalar(self) -> str:
+        """The result that is a scalar if it has no axes, where there is one."""
+        if not self.query.results:
+            return "denominator"
+        return "value" if self.query.reduction != "none" and "value" in self.query.results else ""
+
+
+def call_for(request: Request, arrays: Mapping[str, Array]) -> Call:
+    query, _, _, outs, check = request
+    planner = plan_loss if query.results else plan_denominator
+    may_overwrite = _overwritable(query, arrays) if outs else ()
+    return Call(planner, (query,), arrays, outs or {}, may_overwrite, check)
+
 
 def evaluate(request: Request, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """Return the results by name."""
-    query, _, options, outs, check = request
-    if not query.results:
-        denominator = execute(plan_denominator, (query,), arrays, check=check)["denominator"]
-        return {"denominator": denominator[()]}
-    may_overwrite = _overwritable(query, arrays) if outs else ()
-    results = execute(plan_loss, (query,), arrays, options, outs or {}, may_overwrite, check)
-    if query.reduction != "none" and "value" in results:
-        results["value"] = results["value"][()]
+    results = execute(call_for(request, arrays), request.options)
+    if scalar := request.scalar:
+        results[scalar] = results[scalar][()]
     return results
+
+
+def pick(results: Mapping[str, Any], names: Returned) -> Any:
+    """An optional array that is absent has None for a gradient."""
+    return results.get(names) if isinstance(names, str) else tuple(pick(results, n) for n in names)
 
 
 def _overwritable(query: Query, arrays: Mapping[str, Array]) -> list[str]:

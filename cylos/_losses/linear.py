@@ -10,6 +10,7 @@ from cylos._arrays.conversion import Array, as_array, device_of, is_on_gpu, modu
 from cylos._arrays.dimensions import require_aligned, with_dimensions
 from cylos._arrays.views import require_countable, require_real, views_of
 from cylos._declarations.operator import Argument, CoreAxis, Declaration, Extent, Selection
+from cylos._engine import replays
 from cylos._engine.requests import Request, arrays_of, evaluate, placements_of
 from cylos._losses.chunked_logits import LAYER, Layer, in_chunks
 from cylos._losses.interface import Scaling
@@ -40,6 +41,7 @@ class _CommonWithoutOut(Scaling, total=False):
 
 class LinearLoss(Loss[P]):
     _lacks = ("out",)
+    _call = replays.call_afresh  # its products are not launches
 
     def _evaluate(self, request: Request) -> Mapping[str, Array]:
         layer = _checked_layer({n: a for n, a in request.arguments.items() if n in LAYER})

@@ -1,6 +1,6 @@
 """The loss object, whose methods all follow from one definition and its declaration."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Generic, ParamSpec, Self, TypeVar
 
@@ -8,7 +8,8 @@ from cylos._arrays.conversion import Array, DaskArrayError
 from cylos._declarations.kernel import grad_of
 from cylos._declarations.operator import Declaration, Selection
 from cylos._declarations.options import choice, flag, optional_axes, shown
-from cylos._engine.requests import Request, arrays_of, evaluate
+from cylos._engine import replays
+from cylos._engine.requests import Request, Returned, arrays_of, evaluate
 from cylos._losses.interface import Interface
 from cylos._planning.batching import Batching, InAxes, level_for
 from cylos._planning.reductions import Query
@@ -42,6 +43,8 @@ class Loss(_Routine, Generic[P]):
     def __init__(self, interface: Interface, batching: Batching) -> None:
         self._interface, self._batching = interface, batching
         self._declaration = interface.declaration
+        self._identity: Hashable = (interface, batching) if batching.levels else interface
+        self._array_names = frozenset(interface.array_names)
         self.__wrapped__ = interface.definition
         self.__name__ = self.__qualname__ = interface.definition.__name__
         self.__module__, self.__doc__ = "cylos", interface.doc
@@ -54,42 +57,44 @@ class Loss(_Routine, Generic[P]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Array:
         """Return the loss."""
-        return self._results("__call__", args, kwargs, ("value",), "value")["value"]
+        return self._call("__call__", args, kwargs)
 
     def grad(self, *args: P.args, **kwargs: P.kwargs) -> Array:
         """Return the gradient that `wrt` names, or the tuple of them."""
-        names, wanted = self._gradients(kwargs)
-        return _pick(self._results("grad", args, kwargs, names, wanted), wanted)
+        return self._call("grad", args, kwargs)
 
     def value_and_grad(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Array, Array]:
         """Return the loss and what `grad` does, from one fused kernel."""
-        names, wanted = self._gradients(kwargs)
-        results = self._results("value_and_grad", args, kwargs, ("value", *names), wanted)
-        return results["value"], _pick(results, wanted)
+        return self._call("value_and_grad", args, kwargs)  # type: ignore[no-any-return]
 
     def denominator(self, *args: P.args, **kwargs: P.kwargs) -> Array:
         """Return what a mean would divide by, whatever `reduction` is, without reading `input`."""
-        return self._results("denominator", args, kwargs, (), ())["denominator"]
+        return self._call("denominator", args, kwargs)
 
-    def _gradients(self, kwargs: Mapping[str, Any]) -> tuple[Names, str | Names]:
-        """Return the gradients' names, as a tuple and in the form that `wrt` has."""
-        wrt = self._declaration.wrt
+    _call = replays.call
+
+    def _results_of(self, method: str, kwargs: Mapping[str, Any]) -> tuple[Names, str | Names]:
+        """Return what a method computes, and the part that `out` stands for, in the same form."""
+        declaration = self._declaration
+        match method:
+            case "__call__":
+                return ("value",), "value"
+            case "denominator":
+                return (), "denominator"
+            case "grad_and_hessian_diag":
+                return (names := (grad_of(declaration.first), "hessian")), names
+        wrt = declaration.wrt
         if "wrt" in kwargs:
-            wrt = _checked_wrt(kwargs["wrt"], self._declaration.differentiable)
-        if isinstance(wrt, str):
-            return (name := grad_of(wrt),), name
-        return (names := tuple(map(grad_of, wrt))), names
+            wrt = _checked_wrt(kwargs["wrt"], declaration.differentiable)
+        names = (grad_of(wrt),) if isinstance(wrt, str) else tuple(map(grad_of, wrt))
+        computed = ("value", *names) if method == "value_and_grad" else names
+        return computed, names[0] if isinstance(wrt, str) else names
 
-    def _results(
-        self,
-        method: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        results: Names,
-        receivers: str | Names,
-    ) -> Mapping[str, Array]:
-        """`receivers` names the result that `out` stands for, or the tuple of them."""
+    def _request(
+        self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Request, Returned]:
         interface, declaration = self._interface, self._declaration
+        results, receivers = self._results_of(method, kwargs)
         arguments = dict(zip(interface.positional, args, strict=False))
         reduction, reduce_axes, outs, check = declaration.reduction, None, None, True
         if kwargs:
@@ -119,7 +124,8 @@ class Loss(_Routine, Generic[P]):
             reduce_axes,
             is_batch_mean,
         )
-        return self._evaluate(Request(query, arguments, options, outs, check))
+        returned = ("value", receivers) if method == "value_and_grad" else receivers
+        return Request(query, arguments, options, outs, check), returned
 
     def _check_keywords(self, method: str, kwargs: dict[str, Any]) -> None:
         """Refuse any that the method lacks, and replace the loss's own options by plain values."""
@@ -165,9 +171,7 @@ class SecondOrderLoss(Loss[P]):
 
         Both are scaled as `grad`'s result is. `out` is a pair, and either of it may be None.
         """
-        names = grad_of(self._declaration.first), "hessian"
-        results = self._results("grad_and_hessian_diag", args, kwargs, names, names)
-        return results[names[0]], results["hessian"]
+        return self._call("grad_and_hessian_diag", args, kwargs)  # type: ignore[no-any-return]
 
 
 def define_loss(declaration: Declaration) -> Callable[[Callable[P, Selection]], SecondOrderLoss[P]]:
@@ -242,8 +246,3 @@ def _outs(out: Any, receivers: str | Names) -> dict[str, Array]:
     if len(out) != len(receivers):
         raise ValueError(f"out has length {len(out)}, expected {expected}")
     return {name: array for name, array in zip(receivers, out, strict=True) if array is not None}
-
-
-def _pick(results: Mapping[str, Array], names: str | Names) -> Any:
-    """An optional array that is absent has None for a gradient."""
-    return results.get(names) if isinstance(names, str) else tuple(map(results.get, names))

@@ -16,7 +16,7 @@ from cylos._declarations.operator import (
     Selection,
     Settings,
 )
-from cylos._engine.execute import execute
+from cylos._engine.execute import Call, execute
 from cylos._losses.interface import Common
 from cylos._losses.loss import Loss, P, new_loss
 from cylos._planning.maps import plan_map
@@ -41,8 +41,8 @@ _LISTED_CLASSES = Kernel("listed_classes", reads=_MASK.arrays, writes=_MASK.resu
 class MultilabelLoss(Loss[P]):
     def is_target(self, target: Array) -> Array:
         """Return a bool array of `target`'s shape that marks the classes each row lists."""
-        call = _MASK, _LISTED_CLASSES, Settings(), self._batching
-        return execute(plan_map, call, {"target": as_array("target", target)})["mask"]
+        planning = _MASK, _LISTED_CLASSES, Settings(), self._batching
+        return execute(Call(plan_map, planning, {"target": as_array("target", target)}))["mask"]
 
 
 def _define(definition: Callable[P, Selection]) -> MultilabelLoss[P]:

@@ -47,10 +47,15 @@ def make_readable(arrays: dict[str, Array]) -> Hashable:
     return make_readable(arrays)
 
 
+def has_one_arrangement(plan: Plan) -> bool:
+    """Whether `rearranged` leaves the plan alone, however long its axes are."""
+    return not isinstance(plan.kernel, Formula) or 1 in (plan.groups, plan.group_size)
+
+
 def rearranged(plan: Plan) -> Plan:
     """Let a formula follow memory where that runs along kept axes, as in sums down columns."""
     space = plan.space
-    if not isinstance(plan.kernel, Formula) or plan.group_size < 2 or not plan.groups:
+    if has_one_arrangement(plan) or 0 in (plan.groups, plan.group_size):
         return plan
     strides = [abs(stride) for stride in next(iter(plan.views.values())).all_strides]
     down = min(strides[axis] for axis in space.summed if space.shape[axis] > 1)

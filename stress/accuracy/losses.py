@@ -1,6 +1,6 @@
 """The elementwise losses at their default options, with the tests' plain formulas and bounds."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from importlib import import_module
@@ -18,11 +18,11 @@ from cylos.cpu import _backend as cpu
 from stress.accuracy.subject import Case, Exact, Subject
 from tests.support.reference import each
 
-_PROGRAMS: dict[str, dict] = defaultdict(dict)  # a cached program belongs to one level
+_CACHES: dict[str, OrderedDict] = defaultdict(OrderedDict)  # a cached plan belongs to one level
 
 
 def use_level(level: str) -> None:
-    cpu._kernels, execute._cache = import_module(f"cylos._kernels_{level}"), _PROGRAMS[level]
+    cpu._kernels, execute._cache = import_module(f"cylos._kernels_{level}"), _CACHES[level]
 
 
 @lru_cache(maxsize=4)

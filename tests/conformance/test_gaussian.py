@@ -104,6 +104,11 @@ def test_a_masked_sample_adds_nothing_to_a_shared_variances_gradient(backend):
     assert backend.gaussian_nll_loss.grad(input, np.ones(3), 1.0, wrt="var", **keywords) == -1.5
 
 
+def test_an_empty_batch_gives_a_shared_variance_no_gradient(backend):
+    empty = np.zeros(0)
+    assert backend.gaussian_nll_loss.grad(empty, empty, 2.0, wrt="var", denominator=3) == 0
+
+
 @wide_floats
 def test_special_variances(backend, dtype):
     input, var = np.meshgrid(np.array([0, 1.5, np.nan], dtype), [0, -0.0, 1e-7, np.inf, np.nan])

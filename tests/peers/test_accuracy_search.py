@@ -20,7 +20,7 @@ LARGEST, TINY = np.finfo(np.float32).max, np.finfo(np.float32).tiny
 def run(monkeypatch, set_threads):
     """Run the search briefly, and undo its choice of level and threads afterwards."""
     monkeypatch.setattr(cpu, "_kernels", cpu._kernels)
-    monkeypatch.setattr(execute, "_cache", {})
+    monkeypatch.setattr(execute, "_cache", execute._cache)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     brief = ["--stride", "1000003", "--samples", "512", "--levels", cpu.SIMD_LEVEL]
     return lambda pattern: main([pattern, *brief])

@@ -1,9 +1,10 @@
-from functools import partial
+from functools import partial, partialmethod
 
 import pytest
 import torch
 
 from benchmarks.catalogue import LOSSES
+from cylos._losses.linear import LinearLoss
 from cylos._losses.loss import Loss
 
 
@@ -26,11 +27,12 @@ def compiled():
 @pytest.fixture
 def passes(monkeypatch):
     """The list of what each call to the core has computed, such as "value input_grad"."""
-    record, results = [], Loss._results
+    record = []
 
-    def recording(self, method, args, kwargs, names, receivers):
-        record.append(" ".join(names))
-        return results(self, method, args, kwargs, names, receivers)
+    def recording(self, method, args, kwargs, call):
+        record.append(" ".join(self._results_of(method, kwargs)[0]))
+        return call(self, method, args, kwargs)
 
-    monkeypatch.setattr(Loss, "_results", recording)
+    for kind in Loss, LinearLoss:
+        monkeypatch.setattr(kind, "_call", partialmethod(recording, call=kind._call))
     return record

@@ -40,18 +40,19 @@ cdef inline double denominator_of(const Job* job, index group) noexcept nogil:
 
 
 cdef inline double value_of(const Job* job, double total, double denominator) noexcept nogil:
-    if job.summed == VALUE:  # a gradient's terms have been scaled one by one
-        total = total * job.scale / denominator if denominator != 0 else NAN
-    return at_least(total, job.least_value)
+    return at_least(total * job.scale / denominator if denominator != 0 else NAN, job.least_value)
 
 
 cdef void write_values(const Job* job, index group, index count, double* totals) noexcept nogil:
     """Turn consecutive groups' totals into their values, and store those."""
     cdef index position = group, i
+    cdef double denominator
     if job.columns > 1:  # each item has a denominator
         position += group // job.columns * job.columns * (job.group_size - 1)
-    cdef double denominator = denominator_of(job, position)
-    if is_uniform(operand_in(job, DENOMINATOR)):
+    if job.summed != VALUE:
+        pass  # a gradient's terms have been scaled one by one
+    elif is_uniform(operand_in(job, DENOMINATOR)):
+        denominator = denominator_of(job, position)
         for i in range(count):
             totals[i] = value_of(job, totals[i], denominator)
     else:

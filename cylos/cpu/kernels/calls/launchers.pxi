@@ -1,0 +1,137 @@
+# A plan in the kernels' own terms.
+
+from libc.math cimport floor
+
+ctypedef int (*Driver)(Job* job) except -1 nogil
+
+ctypedef struct Launch:
+    Driver driver
+    Job job
+    int operands, arguments  # the arguments come before the results
+    Role roles[MAX_OPERANDS]
+    Layout layouts[MAX_OPERANDS]
+
+
+cdef int copy_layout(operand, Layout* layout) except -1:
+    if not 1 <= len(operand.axes) <= MAX_AXES:
+        raise ValueError(f"expected an array of at most {MAX_AXES} axes")
+    layout.dtype, layout.itemsize = operand.code, operand.dtype.itemsize
+    layout.class_stride, layout.ndim = operand.class_stride, len(operand.axes)
+    for axis, (length, stride) in enumerate(operand.axes):
+        layout.shape[axis], layout.strides[axis] = length, stride
+    layout.bounded = operand.bounds is not None
+    if layout.bounded:
+        layout.low, layout.high = operand.bounds
+    return 0
+
+
+cdef int copy_plan(plan, Job* job) except -1:
+    job.is_double, job.has_results = plan.is_double, bool(plan.results)
+    job.has_derivatives = plan.has_derivatives
+    job.summed = ROLE_NAMES.index(plan.summed_grad or "value")
+    job.groups, job.group_size, job.classes = plan.groups, plan.group_size, plan.classes
+    job.columns = plan.columns
+    job.items_per_scale = 1 if plan.scales_each_item else plan.group_size
+    job.scale, job.divisor, job.least_value = plan.scale, plan.divisor, plan.least_value
+    job.has_ignored_label = plan.ignored_label is not None
+    job.ignored_label = plan.ignored_label or 0
+    job.threads, job.fault = 1, NO_FAULT
+    return 0
+
+
+cdef class Launcher:
+    """Many threads may call it at once."""
+
+    cdef Launch launch
+    cdef list arrays  # each operand's, by name
+    cdef tuple options
+    cdef object count_threads, account_for
+
+    def __cinit__(self, plan, count_threads, account_for):
+        cdef Launch* launch = &self.launch
+        name, results = plan.kernel.name, plan.results
+        copy_plan(plan, &launch.job)
+        if name in DRIVERS:
+            launch.driver = <Driver><size_t>DRIVERS[name]
+        else:
+            launch.driver = run_elementwise
+            launch.job.formula = <void*><size_t>FORMULAS[name][plan.is_double]
+        self.options, self.arrays = plan.kernel.options, []
+        self.count_threads, self.account_for = count_threads, account_for
+        launch.operands, launch.arguments = len(plan.operands), len(plan.operands) - len(results)
+        for i, role in enumerate(sorted(plan.operands, key=results.count)):
+            launch.roles[i] = ROLE_NAMES.index(role)
+            self.arrays.append(plan.operands[role].array)
+            copy_layout(plan.operands[role], &launch.layouts[i])
+
+    def __call__(self, dict arrays, options, bint check):
+        """Run on arrays that are laid out as planned."""
+        cdef char* data[MAX_OPERANDS]
+        cdef double[MAX_OPTIONS] values
+        cdef int i
+        for i in range(self.launch.operands):
+            data[i] = cnp.PyArray_BYTES(<cnp.ndarray?>arrays[self.arrays[i]])
+        self.read_options(options, &values[0])
+        cdef Fault fault = self.run(&self.launch, data, &values[0])
+        return (fault.position, ROLE_NAMES[fault.role]) if check and is_fault(fault) else None
+
+    cdef int read_options(self, options, double* values) except -1:
+        cdef int i
+        for i in range(MAX_OPTIONS):
+            values[i] = options[self.options[i]] if i < len(self.options) else 0
+        return 0
+
+    cdef Fault run(self, const Launch* launch, char** data, const double* options) except *:
+        cdef Job job = launch.job
+        cdef Operand* operand
+        cdef int i, argument
+        for i in range(launch.operands):
+            operand = &job.operands[launch.roles[i]]
+            operand.data = data[i]
+            operand.layout = &launch.layouts[i]
+            for argument in range(launch.arguments if i >= launch.arguments else 0):
+                operand.is_in_place |= data[i] == data[argument]
+            job.is_in_place |= operand.is_in_place
+        memcpy(job.options, options, sizeof(job.options))
+        cdef index elements = job.groups * job.group_size * job.classes
+        if elements >= 2 * TASK_ELEMENTS:
+            account = self.account_for(elements)
+            job.threads = self.count_threads() if account.allows_threads() else 1
+        with nogil:
+            launch.driver(&job)
+        if job.threads > 1:
+            account.record(job.seconds_saved, job.seconds_stalled)
+        return job.fault
+
+
+cdef inline bint is_fault(Fault fault) noexcept:
+    return fault.position != NO_FAULT.position
+
+
+# From the batch size that something was planned for, to another.
+ctypedef struct Resizing:
+    index planned, wanted
+
+
+cdef inline index resized(index size, index other, Resizing batch) noexcept:
+    """`other` is the same size as planned for some other batch, which tells whether it grows."""
+    return size if size == other else size // batch.planned * batch.wanted
+
+
+cdef inline double resized_count(double count, double other, Resizing batch) noexcept:
+    return count if count == other else floor(count / batch.planned) * batch.wanted
+
+
+cdef void resize(Launch* launch, const Launch* other, Resizing batch) noexcept:
+    cdef Job* job = &launch.job
+    cdef int i, last
+    job.groups = resized(job.groups, other.job.groups, batch)
+    job.group_size = resized(job.group_size, other.job.group_size, batch)
+    job.items_per_scale = resized(job.items_per_scale, other.job.items_per_scale, batch)
+    job.scale = resized_count(job.scale, other.job.scale, batch)
+    job.divisor = resized_count(job.divisor, other.job.divisor, batch)
+    for i in range(launch.operands):
+        last = launch.layouts[i].ndim - 1
+        launch.layouts[i].shape[last] = resized(
+            launch.layouts[i].shape[last], other.layouts[i].shape[last], batch
+        )
