@@ -132,8 +132,10 @@ def _elementwise(plan: Plan, formula: Formula[...], limits: Limits) -> Launch:
     terms = f"[](const Job& job, auto x) {{ return formula_{formula.name}(job, x); }}"
     call = f"elementwise<{c_type}, {variant}>(job, {terms})"
     # More resident threads keep more loads in flight, but leave each fewer registers.
-    most_blocks = 3 if len(formula.trace().steps) > _LONG_FORMULA else 4
-    blocks = {"float": most_blocks, "double": 2}.get(c_type, 3) if variant == "PLAIN" else 2
+    is_long = len(formula.trace().steps) > _LONG_FORMULA
+    blocks = 1 if is_long and variant == "GENERAL" else 2
+    if variant == "PLAIN":
+        blocks = {"float": 3 if is_long else 4, "double": 2}.get(c_type, 3)
     bounds = Limits.block, blocks
     kernel = CudaKernel(formula.roles, ("elementwise/driver",), call, bounds, formula)
     return _in_strips(plan, kernel, first, limits)
@@ -177,8 +179,14 @@ def _one_pass(plan: Plan, limits: Limits) -> Launch:
     return _distribute(plan, kernel, per_row, block, 1, limits)
 
 
+def _most_threads(plan: Plan) -> int:
+    """Two gradients in float64 need more registers than a full block leaves to each thread."""
+    return MOST_THREADS // 2 if plan.is_double and "target_grad" in plan.views else MOST_THREADS
+
+
 def _over_classes(plan: Plan, limits: Limits) -> list[Launch]:
     input, rows = plan.operands["input"], plan.groups * plan.group_size
+    limits = replace(limits, wide_block=min(limits.wide_block, _most_threads(plan)))
     per_row, block = _threads_for_rows(plan, input, limits)
     shortest = limits.shortest_segment * (1 if per_row == 1 else 8)
     wanted = limits.busy_threads // max(rows * per_row, 1)
@@ -225,7 +233,7 @@ def _class_kernel(plan: Plan, is_split: bool) -> CudaKernel:
     # With two blocks to a multiprocessor, one loads its row while the other computes.
     is_light = goal in ("SOFTMAX", "LOG_SOFTMAX", "IDS") and c_type != "double" and not is_split
     kernel = _over_rows(plan, ("cross_entropy/cross_entropy",), call)
-    return kernel._replace(bounds=(MOST_THREADS, 2 if is_light else 1))
+    return kernel._replace(bounds=(_most_threads(plan), 2 if is_light else 1))
 
 
 def _lists(plan: Plan, limits: Limits) -> Launch:
