@@ -6,9 +6,11 @@ They are apart from the drivers, so that a formula's edit has little to rebuild.
 include "constants.pxi"  # generated, as is the last
 
 include "cpu/kernels/math/types.pxi"
-include "cpu/kernels/math/bits.pxi"
+include "cpu/kernels/math/scalars.pxi"
+include "cpu/kernels/math/simd.pxi"
 include "cpu/kernels/math/polynomials.pxi"
 include "cpu/kernels/math/functions.pxi"
+include "cpu/kernels/math/sums.pxi"
 include "cpu/kernels/core/prefetch.pxi"
 include "cpu/kernels/elementwise/block.pxi"
 include "cpu/kernels/elementwise/sweep.pxi"

@@ -46,22 +46,20 @@ def test_both_languages_keep_the_order_of_operands_and_the_type_of_constants():
     program = program_for([where(X < SCALE, 1 - X, -math.inf)])
     assert statements(program, CYTHON) == (
         [
-            "cdef real v0 = arguments[0]",
-            "cdef real v1 = options[1]",
-            "cdef bint v2 = v0 < v1",
-            "cdef real v3 = <real>(1.0)",
-            "cdef real v4 = v3 - v0",
-            "cdef real v5 = <real>(-INFINITY)",
-            "cdef real v6 = v4 if v2 else v5",
+            "cdef simd v0 = arguments[0]",
+            "cdef simd v1 = options[1]",
+            "cdef simd v3 = like(arguments[0], 1.0)",
+            "cdef simd v4 = v3 - v0",
+            "cdef simd v5 = like(arguments[0], -INFINITY)",
+            "cdef simd v6 = where((less(v0, v1)), v4, v5)",
         ],
         ["v6"],
     )
     assert statements(program, CUDA)[0][2:] == [
-        "bool v2 = v0 < v1;",
         "real v3 = real(1.0);",
         "real v4 = v3 - v0;",
         "real v5 = real(-infinity());",
-        "real v6 = v2 ? v4 : v5;",
+        "real v6 = (v0 < v1) ? v4 : v5;",
     ]
 
 

@@ -16,12 +16,12 @@ ARITHMETIC = r"v?(add|sub|mul|div|sqrt|max|min|u?comi|cmp\w*|fn?m(add|sub)\d+)"
 # gradients alone are sometimes plain copies, so they are not counted on.
 HOT_LOOPS = {
     **{f"sweep_{formula.name}": 2 for formula in formulas() if formula.arguments},
-    "exponentiate": 3,
-    "load_logits": 2,
-    "store_scaled": 4,
-    "store_less": 4,
-    "measure_soft_targets": 1,
-    ("subtract_coefficients", "write_tile"): 1,  # into which it may be inlined
+    # With the functions into which they may be inlined:
+    ("exponentiate", "measure_tile"): 3,
+    ("load_logits", "find_peaks"): 2,
+    ("store_tile", "write_tile"): 4,
+    ("measure_soft_targets", "measure_tile"): 1,
+    ("subtract_coefficients", "find_derivatives", "write_tile"): 1,
     "cap_logits": 1,
     "add_all": 2,
     "hinges_directly": 1,

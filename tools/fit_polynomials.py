@@ -143,7 +143,7 @@ def evaluation(fit: Fit, c_type: str, indent: str) -> list[str]:
     odd = paired % 2
     higher, lower = terms[odd:paired:2], terms[odd + 1 : paired : 2]
     pairs = [f"{a} * x + {b}" for a, b in zip(higher, lower, strict=True)]
-    first, *rest = terms[:odd] + pairs
+    first, *rest = [f"like(x, {dtype(c)!s})" for c in coefficients[:odd]] + pairs
     lines = [f"# Adds up to {float(error / float(np.finfo(dtype).eps)):.2f} eps.", f"p = {first}"]
     lines += [f"p = p * square + ({pair})" for pair in rest]
     lines += [f"p = p * x + {term}" for term in terms[paired:]]
@@ -153,15 +153,15 @@ def evaluation(fit: Fit, c_type: str, indent: str) -> list[str]:
 def as_cython(fit: Fit) -> str:
     if len(fit.degrees) == 1:
         [c_type] = fit.degrees
-        body = evaluation(fit, c_type, " " * 4)
+        kind, body = f"{c_type}s", evaluation(fit, c_type, " " * 4)
     else:
-        c_type = "real"
-        body = ["    if real is float:", *evaluation(fit, "float", " " * 8)]
+        kind = "simd"
+        body = ["    if simd is floats:", *evaluation(fit, "float", " " * 8)]
         body += ["    else:", *evaluation(fit, "double", " " * 8)]
     head = [
-        f"cdef inline {c_type} {fit.name}({c_type} x) noexcept nogil:",
+        f"cdef inline {kind} {fit.name}({kind} x) noexcept nogil:",
         f'    """{fit.summary}."""',
-        f"    cdef {c_type} p, square = x * x",
+        f"    cdef {kind} p, square = x * x",
     ]
     return "\n".join([*head, *body, "    return p"])
 

@@ -112,7 +112,8 @@ def pos_weighted_logistic(
 
 @Formula
 def smoothed_logistic(input: Traced, target: Traced, *, kept: Traced, uniform: Traced) -> Terms:
-    return pos_weighted_logistic(input, target, 1, kept=kept, uniform=uniform)
+    terms = _two_softplus(input, target * kept + uniform, (1 - target) * kept + uniform, 1)
+    return _with_target(terms, target, nan_if_nan(input, times(kept, 0 - input)))
 
 
 @define_loss(

@@ -1,5 +1,6 @@
-"""A program as statements of Cython or CUDA, in which the type `real` is float or double."""
+"""A program as statements of Cython, over registers, or of CUDA, over single numbers."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from cylos._tracing.program import CONDITIONS, Program, Step
@@ -8,47 +9,51 @@ from cylos._tracing.program import CONDITIONS, Program, Step
 class Language(NamedTuple):
     """Format strings."""
 
-    real_variable: str
-    condition_variable: str
+    variable: str
     constant: str
     infinity: str
     argument: str
     option: str
     where: str
+    renamed: Mapping[str, str] = {}  # functions, and operators that are printed as functions
 
 
 CYTHON = Language(
-    real_variable="cdef real {} = {}",
-    condition_variable="cdef bint {} = {}",
-    constant="<real>({})",  # a bare literal is a double, and would widen float arithmetic
+    variable="cdef simd {} = {}",
+    constant="like(arguments[0], {})",
     infinity="INFINITY",
     argument="arguments[{}]",
     option="options[{}]",
-    where="{1} if {0} else {2}",
+    where="where({}, {}, {})",
+    renamed={name: f"simd_{name}" for name in ("at_least", "magnitude", "times")}
+    | {"<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}
+    | {"==": "equal", "!=": "not_equal"},
 )
 CUDA = Language(
-    real_variable="real {} = {};",
-    condition_variable="bool {} = {};",
+    variable="real {} = {};",
     constant="real({})",
     infinity="infinity()",
     argument="arguments.at[{}]",
     option="real(job.options[{}])",
-    where="{0} ? {1} : {2}",
+    where="{} ? {} : {}",
 )
 
 
 def statements(program: Program, language: Language) -> tuple[list[str], list[str]]:
-    """Return a statement for each step, and the variables that then hold the outputs."""
-    lines = []
+    """Return the statements, and the variables that then hold the outputs."""
+    lines: list[str] = []
+    values: list[str] = []
     for number, step in enumerate(program.steps):
-        is_condition = step.operation in CONDITIONS
-        variable = language.condition_variable if is_condition else language.real_variable
-        lines.append(variable.format(f"v{number}", _expression(step, language)))
-    return lines, [f"v{number}" for number in program.outputs]
+        expression = _expression(step, [values[n] for n in step.operands], language)
+        if step.operation in CONDITIONS:  # Cython has no type for a mask
+            values.append(f"({expression})")
+        else:
+            values.append(f"v{number}")
+            lines.append(language.variable.format(values[-1], expression))
+    return lines, [values[number] for number in program.outputs]
 
 
-def _expression(step: Step, language: Language) -> str:
-    operands = [f"v{number}" for number in step.operands]
+def _expression(step: Step, operands: list[str], language: Language) -> str:
     match step.operation:
         case "constant":
             return language.constant.format(step.literal.replace("inf", language.infinity))
@@ -60,6 +65,6 @@ def _expression(step: Step, language: Language) -> str:
             return language.where.format(*operands)
         case "negative":
             return f"-{operands[0]}"
-        case function if function.isidentifier():
-            return f"{function}({', '.join(operands)})"
+        case function if function.isidentifier() or function in language.renamed:
+            return f"{language.renamed.get(function, function)}({', '.join(operands)})"
     return f" {step.operation} ".join(operands)

@@ -25,11 +25,14 @@ class Traced:
 
     __add__, __radd__ = _binary("+"), _reflected("+")
     __sub__, __rsub__ = _binary("-"), _reflected("-")
-    __mul__, __rmul__ = _binary("*"), _reflected("*")
+    __mul__ = _binary("*")
     __truediv__, __rtruediv__ = _binary("/"), _reflected("/")
     __lt__, __le__, __gt__, __ge__ = _binary("<"), _binary("<="), _binary(">"), _binary(">=")
     __eq__, __ne__ = _binary("=="), _binary("!=")  # type: ignore[assignment]
     __and__, __or__ = _binary("&"), _binary("|")
+
+    def __rmul__(self, factor: float) -> "Traced":
+        return self if factor == 1 else Traced("*", factor, self)
 
     def __neg__(self) -> "Traced":
         return Traced("negative", self)

@@ -5,16 +5,16 @@ cdef extern from "platform.h" nogil:
     void leave_float_mode(unsigned saved)
 
 
-cdef inline real exp_by_upscaling(real x) noexcept nogil:
-    return downscaled(upscaled_exp(x))
+cdef inline simd exp_by_upscaling(simd x) noexcept nogil:
+    return simd_downscaled(upscaled_exp(x))
 
 
-cdef inline real log_normal_alone(real x) noexcept nogil:
-    return log_normal(x, <real>0)
+cdef inline simd log_normal_alone(simd x) noexcept nogil:
+    return log_normal(x, like(x, 0))
 
 
 cdef inline void loop(
-    real (*helper)(real) noexcept nogil, const real* x, real* out, index count
+    simd (*helper)(simd) noexcept nogil, const simd* x, simd* out, index count
 ) noexcept nogil:
     cdef unsigned saved = enter_float_mode(True)
     cdef index i
@@ -23,44 +23,45 @@ cdef inline void loop(
     leave_float_mode(saved)
 
 
-cdef int choose_loop(str name, const real* x, real* out, index count) except -1:
+cdef int choose_loop(str name, const simd* x, simd* out, index count) except -1:
     if name == "exp_nonpositive":
-        loop(exp_nonpositive[real], x, out, count)
+        loop(exp_nonpositive[simd], x, out, count)
     elif name == "upscaled_exp":
-        loop(exp_by_upscaling[real], x, out, count)
+        loop(exp_by_upscaling[simd], x, out, count)
     elif name == "expm1_nonpositive":
-        loop(expm1_nonpositive[real], x, out, count)
+        loop(expm1_nonpositive[simd], x, out, count)
     elif name == "exp_any":
-        loop(exp_any[real], x, out, count)
+        loop(exp_any[simd], x, out, count)
     elif name == "tanh_any":
-        loop(tanh_any[real], x, out, count)
+        loop(tanh_any[simd], x, out, count)
     elif name == "sech_squared":
-        loop(sech_squared[real], x, out, count)
+        loop(sech_squared[simd], x, out, count)
     elif name == "log1p_near_zero":
-        loop(log1p_near_zero[real], x, out, count)
+        loop(log1p_near_zero[simd], x, out, count)
     elif name == "log1p_to_one":
-        loop(log1p_to_one[real], x, out, count)
+        loop(log1p_to_one[simd], x, out, count)
     elif name == "log1p_from_minus_half":
-        loop(log1p_from_minus_half[real], x, out, count)
+        loop(log1p_from_minus_half[simd], x, out, count)
     elif name == "log1p_finite":
-        loop(log1p_finite[real], x, out, count)
+        loop(log1p_finite[simd], x, out, count)
     elif name == "log_normal":
-        loop(log_normal_alone[real], x, out, count)
+        loop(log_normal_alone[simd], x, out, count)
     elif name == "log_any":
-        loop(log_any[real], x, out, count)
+        loop(log_any[simd], x, out, count)
     else:
         raise KeyError(name)
     return 0
 
 
 def apply(str name, cnp.ndarray x):
-    """A math helper's results for a contiguous float32 or float64 array."""
-    cdef cnp.ndarray out = cnp.PyArray_EMPTY(1, x.shape, cnp.PyArray_TYPE(x), False)
+    """A math helper's results for a flat float32 or float64 array."""
+    cdef cnp.ndarray padded = np.pad(x, (0, -x.size % LANES)), out = np.empty_like(padded)
+    cdef index count = padded.nbytes // REGISTER_BYTES
     if x.itemsize == sizeof(float):
-        choose_loop(name, <const float*>x.data, <float*>out.data, x.size)
+        choose_loop(name, <const floats*>padded.data, <floats*>out.data, count)
     else:
-        choose_loop(name, <const double*>x.data, <double*>out.data, x.size)
-    return out
+        choose_loop(name, <const doubles*>padded.data, <doubles*>out.data, count)
+    return out[: x.size]
 
 
 def narrow(cnp.ndarray x, bint is_bfloat16):

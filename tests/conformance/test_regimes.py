@@ -13,6 +13,8 @@ CLASS_REGIMES = {
     "rows that share a tile, with tails": ((75, 130), 1),
     "wide rows, whole lines": ((70, 256), 1),
     "wide rows with a tail": ((19, 2100), 1),
+    "long rows, in whole runs": ((5, 4096), 1),
+    "long rows with a tail": ((5, 4201), 1),
     "few rows, split": ((2, 66001), 1),
     "strided classes": ((3, 21, 15, 17), 1),
     "strided classes, split": ((2100, 67), 0),

@@ -54,7 +54,8 @@ cdef bint add_option(Key* key, value) except -1:
     if value is None or type(value) is bool:
         return add_words(key, OF_NONE if value is None else OF_BOOL, value is True)
     if type(value) is int:
-        return add_words(key, OF_INT, PyLong_AsLongLongAndOverflow(value, &overflow)) and not overflow
+        whole = PyLong_AsLongLongAndOverflow(value, &overflow)
+        return add_words(key, OF_INT, whole) and not overflow
     if is_double_scalar(value):
         return add_words(key, OF_FLOAT, double_bits(value))
     if type(value) is not tuple:

@@ -72,7 +72,7 @@ cdef class Launcher:
         for i in range(self.launch.operands):
             data[i] = cnp.PyArray_BYTES(<cnp.ndarray?>arrays[self.arrays[i]])
         self.read_options(options, &values[0])
-        cdef Fault fault = self.run(&self.launch, data, &values[0])
+        cdef Fault fault = self.run_on(&self.launch, data, &values[0])
         return (fault.position, ROLE_NAMES[fault.role]) if check and is_fault(fault) else None
 
     cdef int read_options(self, options, double* values) except -1:
@@ -81,19 +81,21 @@ cdef class Launcher:
             values[i] = options[self.options[i]] if i < len(self.options) else 0
         return 0
 
-    cdef Fault run(self, const Launch* launch, char** data, const double* options) except *:
+    cdef Fault run_on(self, const Launch* launch, char** data, const double* options) except *:
         cdef Job job = launch.job
         cdef Operand* operand
+        cdef index elements = job.groups * job.group_size * job.classes
         cdef int i, argument
         for i in range(launch.operands):
             operand = &job.operands[launch.roles[i]]
             operand.data = data[i]
-            operand.layout = &launch.layouts[i]
+            operand.layout = <Layout*>launch.layouts + i
             for argument in range(launch.arguments if i >= launch.arguments else 0):
                 operand.is_in_place |= data[i] == data[argument]
+            operand.is_streamed = elements >= STREAMED_BYTES // operand.layout.itemsize
+            operand.is_streamed &= i >= launch.arguments and not operand.is_in_place
             job.is_in_place |= operand.is_in_place
         memcpy(job.options, options, sizeof(job.options))
-        cdef index elements = job.groups * job.group_size * job.classes
         if elements >= 2 * TASK_ELEMENTS:
             account = self.account_for(elements)
             job.threads = self.count_threads() if account.allows_threads() else 1

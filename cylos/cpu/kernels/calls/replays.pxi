@@ -28,7 +28,7 @@ cdef class Stage:
             memcpy(&copy, launch, sizeof(copy))
             resize(&copy, &other.launcher.launch, batch)
             launch = &copy
-        return self.launcher.run(launch, data, self.options)
+        return self.launcher.run_on(launch, data, self.options)
 
     cdef bint resizes_to(self, Stage other, Resizing batch) noexcept:
         cdef Launch copy

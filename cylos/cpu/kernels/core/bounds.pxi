@@ -36,6 +36,16 @@ cdef inline bint any_outside(const Layout* layout, const real* values, index cou
     return fold_sum(found) != 0
 
 
+cdef inline void start_range(const Layout* layout, simd* extremes) noexcept nogil:
+    """For a loop that finds each lane's lowest and highest value on its way."""
+    extremes[0], extremes[1] = like(extremes[0], layout.low), like(extremes[0], layout.high)
+
+
+cdef inline bint has_widened(const Layout* layout, const simd* extremes) noexcept nogil:
+    cdef simd low = like(extremes[0], layout.low), high = like(low, layout.high)
+    return any_lane(where(less(extremes[0], low) | greater(extremes[1], high), like(low, 1), 0))
+
+
 cdef index poison_outside(
     const Layout* layout, const real* values, const real* weights, index count, real* poisoned
 ) noexcept nogil:

@@ -5,6 +5,7 @@ from libc.stdint cimport int64_t
 
 cdef enum:
     TASK_ELEMENTS = 16384  # the least work that is worth handing to a thread
+    STREAMED_BYTES = 1 << 25  # a result so large will have left the cache before it is read
 
 ctypedef int Role
 
@@ -23,6 +24,7 @@ ctypedef struct Operand:
     char* data  # NULL when the call has no such operand
     const Layout* layout
     bint is_in_place  # a result that lies over an argument
+    bint is_streamed  # a result that is best stored past the caches
 
 # A value out of range.
 ctypedef struct Fault:

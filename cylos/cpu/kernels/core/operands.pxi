@@ -8,6 +8,10 @@ cdef inline Patch locate(const Operand* operand, index position, index count) no
     cdef index[2] left = [count, 1]  # items to the end of the two innermost axes
     cdef index coordinate
     cdef int axis
+    if layout.ndim == 1:
+        patch.data += position * patch.stride
+        patch.length = patch.pitch = min(count, layout.shape[0] - position)
+        return patch
     for axis in range(layout.ndim):
         coordinate = position
         if axis < layout.ndim - 1:
@@ -93,7 +97,11 @@ cdef inline number* place_for(
     return buffer
 
 
-cdef const number* fetch(
+cdef inline bint streams_to(const Operand* result, const void* place) noexcept nogil:
+    return result.is_streamed and <uintptr_t>place % 16 == 0
+
+
+cdef inline const number* fetch(
     const Operand* operand, index start, index count, number* buffer
 ) noexcept nogil:
     """Items as whole vectors. The padding repeats the last item, so it is never at fault."""

@@ -21,20 +21,24 @@ cdef inline Lookahead no_lookahead(const void* cached) noexcept nogil:
     return lookahead_at(cached, 0)
 
 
-cdef inline void request_with(
-    void (*request)(uintptr_t) noexcept nogil, Lookahead* ahead, size_t itemsize
-) noexcept nogil:
+cdef inline void request_vector(Lookahead* ahead, size_t itemsize) noexcept nogil:
+    """Prefetch a vector of items of that size, and move on to the next."""
     cdef size_t i
     for i in range(LANES * itemsize // CACHE_LINE):
-        request(ahead.address + i * CACHE_LINE)
+        prefetch(ahead.address + i * CACHE_LINE)
     ahead.address += ahead.pitch
 
 
-cdef inline void request_vector(Lookahead* ahead, size_t itemsize) noexcept nogil:
-    """Prefetch a vector of items of that size, and move on to the next."""
-    request_with(prefetch, ahead, itemsize)
+cdef inline void request_registers(Lookahead ahead, index at) noexcept nogil:
+    """Prefetch what goes with INTERLEAVED registers, from the at-th on. The pitch is one's."""
+    cdef index i
+    for i in range(ceil_div(INTERLEAVED * REGISTER_BYTES, CACHE_LINE)):
+        prefetch(ahead.address + at * ahead.pitch + i * CACHE_LINE)
 
 
-cdef inline void request_distant_vector(Lookahead* ahead, size_t itemsize) noexcept nogil:
-    """The same, for a vector that would crowd the L1 cache long before it is needed."""
-    request_with(prefetch_to_l2, ahead, itemsize)
+cdef inline void request_distant(Lookahead* ahead, index size) noexcept nogil:
+    """For memory that would crowd the L1 cache long before it is needed."""
+    cdef index i
+    for i in range(ceil_div(size, CACHE_LINE)):
+        prefetch_to_l2(ahead.address + i * CACHE_LINE)
+    ahead.address += ahead.pitch

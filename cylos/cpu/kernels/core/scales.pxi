@@ -36,8 +36,12 @@ cdef inline index repeats_from(const Operand* operand, index position, index mos
     return locate(operand, position, most).length if operand.layout.strides[0] == 0 else 1
 
 
+cdef inline bint has_uniform_scale(const Job* job) noexcept nogil:
+    return is_uniform(operand_in(job, GRAD_OUTPUT)) and is_uniform(operand_in(job, DENOMINATOR))
+
+
 cdef inline index items_with_scale_of(const Job* job, index start, index count) noexcept nogil:
-    if is_uniform(operand_in(job, GRAD_OUTPUT)) and is_uniform(operand_in(job, DENOMINATOR)):
+    if has_uniform_scale(job):
         return count
     cdef index group = quotient(start, job.items_per_scale)
     cdef index alike = repeats_from(operand_in(job, GRAD_OUTPUT), group, count)

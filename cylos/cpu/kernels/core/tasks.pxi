@@ -16,6 +16,8 @@ ctypedef struct Task:
     Fault fault
     index group, left  # the group being summed, and how many of its items are to come
     Sum running
+    bint has_met_outliers  # values out of range
+    bint has_swapped_tiles  # see exchange.pxi
 
 ctypedef void (*Work)(const Job* job, Task* task) noexcept nogil
 
@@ -29,6 +31,7 @@ ctypedef struct Schedule:
 ctypedef struct Worker:
     void* scratch
     Fault fault
+    index next, stop  # of its share of the tasks, from which others may take too
 
 
 cdef inline void report(Task* task, Role role, index position) noexcept nogil:
@@ -131,7 +134,7 @@ cdef void run_task(
     const Job* job, const Schedule* schedule, index number, Worker* worker
 ) noexcept nogil:
     cdef index size = job.group_size, limit = job.groups * size
-    cdef Task task = Task(number, 0, 0, worker.scratch, worker.fault, 0, size, Sum(0, 0))
+    cdef Task task = Task(number, 0, 0, worker.scratch, worker.fault, 0, size, Sum(0, 0), 0, 0)
     if schedule.pieces > 1:
         task.group = number // schedule.pieces
         task.start = task.group * size + number % schedule.pieces * schedule.items_per_task
@@ -143,6 +146,7 @@ cdef void run_task(
     cdef unsigned saved_mode = enter_float_mode(schedule.flushes_subnormals)
     schedule.work(job, &task)
     leave_float_mode(saved_mode)
+    finish_streams()
     if schedule.pieces > 1:
         schedule.piece_sums[number] = total_of(&task.running)
     worker.fault = task.fault

@@ -18,10 +18,6 @@ cdef enum:
 # Looking for signals takes the GIL, for which a busy Python thread makes us wait 5 ms.
 cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
 
-ctypedef struct Wave:
-    index next, stop  # tasks
-    int threads
-
 
 cdef inline void* allocate(size_t size) except NULL nogil:
     cdef void* memory = PyMem_RawMalloc(size)
@@ -50,19 +46,22 @@ cdef size_t workspace_size(const Job* job, Schedule schedule, size_t scratch_siz
 
 
 cdef double take_tasks(
-    const Job* job, const Schedule* schedule, Wave* wave, Worker* worker
+    const Job* job, const Schedule* schedule, char* workers, size_t pitch, int threads, int thread
 ) noexcept nogil:
-    """Take ever smaller runs of tasks, and return the processor time that they took.
+    """Run the thread's own share, then what is left of the others'. Return the processor time.
 
-    This is OpenMP's guided schedule, but for its barrier, whose spinning would count as work.
+    With fixed shares, a loop's arrays stay in the same caches from one call to the next.
     """
     cdef double start = thread_seconds()
-    cdef index size, first = 0, number
-    while first < wave.stop:
-        size = max(1, ceil_div(wave.stop - fetch_add(&wave.next, 0), wave.threads))
-        first = fetch_add(&wave.next, size)
-        for number in range(first, min(first + size, wave.stop)):
-            run_task(job, schedule, number, worker)
+    cdef Worker* owner
+    cdef index number
+    cdef int i
+    for i in range(threads):
+        owner = <Worker*>(workers + (thread + i) % threads * pitch)
+        number = fetch_add(&owner.next, 1)
+        while number < owner.stop:
+            run_task(job, schedule, number, <Worker*>(workers + thread * pitch))
+            number = fetch_add(&owner.next, 1)
     return thread_seconds() - start
 
 
@@ -76,9 +75,13 @@ cdef void run_wave(
             run_task(job, schedule, number, <Worker*>workers)
         return
     cdef double start = perf_counter(), work = 0
-    cdef Wave wave = Wave(first, stop, threads)
+    cdef Worker* worker
+    for thread in range(threads):
+        worker = <Worker*>(workers + thread * pitch)
+        worker.next = first + (stop - first) * thread // threads
+        worker.stop = first + (stop - first) * (thread + 1) // threads
     for thread in prange(threads, num_threads=threads, schedule="static"):
-        work += take_tasks(job, schedule, &wave, <Worker*>(workers + thread * pitch))
+        work += take_tasks(job, schedule, workers, pitch, threads, thread)
     cdef double elapsed = perf_counter() - start
     job.seconds_saved += work - elapsed
     job.seconds_stalled += elapsed - work / threads
@@ -113,7 +116,7 @@ cdef int run_in(void* workspace, Job* job, Schedule schedule, size_t scratch_siz
     schedule.piece_sums = <double*>(workers + threads * pitch)
     for thread in range(threads):
         (<Worker*>(workers + thread * pitch))[0] = Worker(
-            workers + thread * pitch + CACHE_LINE, NO_FAULT
+            workers + thread * pitch + CACHE_LINE, NO_FAULT, 0, 0
         )
 
     run_waves(job, &schedule, workers, pitch)

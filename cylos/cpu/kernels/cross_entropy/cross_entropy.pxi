@@ -11,166 +11,181 @@
 # A class id's own coefficient is kept apart from the soft ones, which a plain id lacks.
 
 
+cdef inline void add_soft_terms(
+    const simd* logits, const simd* coefficients, index count, index step, simd origin, simd* sums
+) noexcept nogil:
+    """Add to a coef_sum, its carry, a gap_sum and its carry."""
+    cdef simd coef_sum = like(origin, -0.0), gap_sum = coef_sum, coefficient
+    cdef index k
+    for k in range(count):
+        coefficient = load_once(coefficients + k * step)
+        coef_sum += coefficient
+        gap_sum += simd_times(coefficient, origin - logits[k * step])
+    simd_add_compensated(sums, sums + 1, coef_sum)
+    simd_add_compensated(sums + 2, sums + 3, gap_sum)
+
+
 cdef void measure_soft_targets(
-    const Tile* tile, const real* logits, const real* coefficients, real* table, Lookahead ahead
+    const Tile* tile, const simd* logits, const simd* coefficients, simd* table
 ) noexcept nogil:
     """Find each row's coef_sum and gap_sum."""
-    cdef real[LANES] origin, coef_sum, coef_total, coef_carry, gap_sum, gap_total, gap_carry
-    cdef index run, vector, i
-    for run in range(runs_in(tile)):
-        origins_to_lanes(tile, table + PEAK + run, &origin[0])
-        for i in range(LANES):
-            coef_sum[i] = coef_total[i] = coef_carry[i] = 0
-            gap_sum[i] = gap_total[i] = gap_carry[i] = 0
-        for vector in range(tile.vectors):
-            request_vector(&ahead, sizeof(real))
-            for i in range(LANES):
-                coef_sum[i] += coefficients[i]
-                gap_sum[i] += times(coefficients[i], origin[i] - logits[i])
-            if ends_plain_run(tile, vector):
-                add_vector(&coef_total[0], &coef_carry[0], &coef_sum[0])
-                add_vector(&gap_total[0], &gap_carry[0], &gap_sum[0])
-            logits, coefficients = logits + LANES, coefficients + LANES
-        for i in range(LANES):
-            coef_sum[i] += settle(coef_total[i], coef_carry[i])
-            gap_sum[i] += settle(gap_total[i], gap_carry[i])
-        sums_to_rows(tile, &coef_sum[0], table + COEF_SUM + run)
-        sums_to_rows(tile, &gap_sum[0], table + GAP_SUM + run)
+    cdef Strips strips = strips_of(tile, logits)
+    cdef simd[4] sums
+    cdef simd origin
+    cdef index strip, left, at, step = strips.step
+    for strip in range(strips.count):
+        at, left = strip * strips.pitch, strips.length
+        origin = origins_of(tile, table, strip)
+        sums[0] = sums[1] = sums[2] = sums[3] = like(origin, 0)
+        while left > PLAIN_RUN:
+            add_soft_terms(logits + at, coefficients + at, PLAIN_RUN, step, origin, &sums[0])
+            at, left = at + PLAIN_RUN * step, left - PLAIN_RUN
+        add_soft_terms(logits + at, coefficients + at, left, step, origin, &sums[0])
+        store_sums(tile, column(table, COEF_SUM), strip, simd_settle(sums[0], sums[1]))
+        store_sums(tile, column(table, GAP_SUM), strip, simd_settle(sums[2], sums[3]))
+
+
+cdef inline simd own_coefficient(const Job* job, const simd* table) noexcept nogil:
+    cdef simd kept = like(table[0], 1 - objective_of(job).smoothing)
+    return simd_times(kept, column(table, LABEL_WEIGHT)[0])
 
 
 cdef void measure_labels(
-    const Job* job, const Tile* tile, real* logits, const int64_t* labels, real* table, bint hides
+    const Job* job, const Tile* tile, simd* logits, const int64_t* labels, simd* table
 ) noexcept nogil:
-    """Add each row's label to its coef_sum and gap_sum."""
-    cdef real[LANES] picked
-    cdef real coef_sum, gap, kept = <real>(1 - objective_of(job).smoothing)
-    cdef index r
-    if hides:
-        pick_labels(tile, labels, logits, &picked[0], True)
-    else:
-        pick_labels(tile, labels, logits, &picked[0], False)
-    for r in range(tile.rows):
-        coef_sum = times(kept, table[LABEL_WEIGHT + r])
-        coef_sum = coef_sum if has_class(tile, labels[r]) else <real>0
-        gap = origin_for(table[PEAK + r]) - picked[r]
-        table[COEF_SUM + r] += coef_sum
-        table[GAP_SUM + r] += times(coef_sum, gap)
-        table[HIDDEN + r] = upscaled_exp(-gap)
+    """Add each row's label to its coef_sum and gap_sum. A plain objective also hides it."""
+    cdef simd coef_sum, gap, gap_sum
+    cdef index k
+    pick_labels(tile, labels, logits, table, is_plain(job))
+    for k in range(table_registers(tile, table)):
+        coef_sum = simd_times(column(table, HAS_LABEL)[k], own_coefficient(job, table + k))
+        gap = origin_for(column(table, PEAK)[k]) - column(table, AT_LABEL)[k]
+        gap_sum = simd_times(coef_sum, gap)
+        if has_soft_targets(job):
+            coef_sum += column(table, COEF_SUM)[k]
+            gap_sum += column(table, GAP_SUM)[k]
+        column(table, COEF_SUM)[k], column(table, GAP_SUM)[k] = coef_sum, gap_sum
+        column(table, HIDDEN)[k] = upscaled_exp(-gap)
 
 
-cdef void find_losses(const Job* job, real* table) noexcept nogil:
-    cdef real z_loss = <real>objective_of(job).z_loss, log_total, normaliser, loss
-    cdef index r
-    for r in range(LANES):
-        log_total = log1p_finite(defined_other_exps(table + r))
-        normaliser = table[PEAK + r] + log_total
-        loss = table[COEF_SUM + r] * log_total + table[GAP_SUM + r]
-        loss += times(z_loss, normaliser * normaliser)
-        table[ROW_VALUE + r] = times(table[ROW_WEIGHT + r], loss)
+cdef inline simd loss_of(const Job* job, const simd* table) noexcept nogil:
+    cdef simd log_total = log1p_finite(defined_other_exps(table))
+    cdef simd normaliser = column(table, PEAK)[0] + log_total
+    cdef simd loss = column(table, COEF_SUM)[0] * log_total + column(table, GAP_SUM)[0]
+    loss += simd_times(like(loss, objective_of(job).z_loss), normaliser * normaliser)
+    return simd_times(column(table, ROW_WEIGHT)[0], loss)
 
 
-cdef void find_factors(const Tile* tile, bint with_coef_sum, real* table) noexcept nogil:
+cdef inline simd scale_of(const simd* table) noexcept nogil:
+    return simd_times(column(table, ROW_WEIGHT)[0], column(table, ROW_SCALE)[0])
+
+
+cdef inline void find_factors(const Tile* tile, bint with_coef_sum, simd* table) noexcept nogil:
     """What each row's numerators are multiplied by. It is exactly 0 for a masked row."""
-    cdef real scale, total, coef_sum
-    cdef index r
-    for r in range(tile.rows):
-        scale = times(table[ROW_WEIGHT + r], table[ROW_SCALE + r])
-        total = <real>1 + defined_other_exps(table + r)
-        coef_sum = table[COEF_SUM + r]
-        table[ROW_FACTOR + r] = times(scale, (coef_sum if with_coef_sum else <real>1) / total)
+    cdef simd scale, numerator
+    cdef index k
+    for k in range(table_registers(tile, table)):
+        scale = scale_of(table + k)
+        numerator = column(table, COEF_SUM)[k] if with_coef_sum else like(scale, 1)
+        numerator /= 1 + defined_other_exps(table + k)
+        column(table, ROW_FACTOR)[k] = simd_times(scale, numerator)
 
 
-cdef inline void find_shortfalls(const Tile* tile, const real* table, real* into) noexcept nogil:
+cdef inline void find_shortfalls(const Tile* tile, simd* table) noexcept nogil:
     """The total less the hidden label's exponential, upscaled: minus its gradient's numerator."""
-    cdef index r
-    for r in range(tile.rows):
-        into[r] = (upscaled(<real>1) - table[HIDDEN + r]) + table[OTHER_EXPS + r]
+    cdef simd one = like(table[0], upscaled(1.0))
+    cdef index k
+    for k in range(table_registers(tile, table)):
+        column(table, AT_LABEL)[k] = (one - column(table, HIDDEN)[k]) + column(table, OTHER_EXPS)[k]
 
 
-cdef void find_lse_grads(const Job* job, const Tile* tile, real* table) noexcept nogil:
-    cdef real twice_z_loss = <real>(2 * objective_of(job).z_loss)
-    cdef index r
-    for r in range(tile.rows):
-        table[LSE_GRAD + r] = table[COEF_SUM + r]
-    for r in range(tile.rows if twice_z_loss != 0 else 0):
-        table[LSE_GRAD + r] += twice_z_loss * log_sum_exp(table + r)
+cdef inline void find_lse_grads(const Job* job, const Tile* tile, simd* table) noexcept nogil:
+    cdef simd twice_z_loss = like(table[0], 2 * objective_of(job).z_loss)
+    cdef index k
+    for k in range(table_registers(tile, table)):
+        column(table, LSE_GRAD)[k] = column(table, COEF_SUM)[k]
+        if first_lane(twice_z_loss) != 0:
+            column(table, LSE_GRAD)[k] += twice_z_loss * log_sum_exp(table + k)
+
+
+cdef inline simd times_upscaled(simd factor, simd x) noexcept nogil:
+    """factor * downscaled(x), in an order that underflows only if the result does."""
+    cdef simd size = simd_magnitude(factor)
+    cdef simd early = simd_downscaled(where(greater(size, 1), factor, 1))
+    return (early * x) * where(greater(size, 1), 1, factor)
 
 
 cdef void find_curvatures(
-    const Job* job, const Tile* tile, const real* exps, const real* table, Unaliased into
+    const Job* job, const Tile* tile, const simd* exps, const simd* table, simd* into
 ) noexcept nogil:
     """The Hessian's diagonal, times the total."""
-    cdef real twice_z_loss = <real>(2 * objective_of(job).z_loss), e, p, others
-    cdef real[LANES] lse_grad, other_exps, inverse
-    cdef index run, _vector, i, at = 0
-    for run in range(runs_in(tile)):
-        to_lanes(tile, table + LSE_GRAD + run, &lse_grad[0])
-        to_lanes(tile, table + OTHER_EXPS + run, &other_exps[0])
-        for i in range(LANES):
-            inverse[i] = <real>1 / (<real>1 + downscaled(other_exps[i]))
-        for _vector in range(tile.vectors):
-            for i in range(LANES):
-                e = exps[at + i]
-                p, others = e * inverse[i], (upscaled(<real>1) - e) + other_exps[i]
-                (<real*>into)[at + i] = (
-                    times_upscaled(lse_grad[i], downscaled(p * others))
-                    + times_upscaled(twice_z_loss, downscaled(p * e))
-                )
-            at += LANES
+    cdef Strips strips = strips_of(tile, table)
+    cdef simd one = like(exps[0], upscaled(1.0))
+    cdef simd twice_z_loss = like(one, 2 * objective_of(job).z_loss)
+    cdef simd lse_grad, other_exps, inverse, e, p
+    cdef index strip, k, at
+    for strip in range(strips.count):
+        lse_grad = of_strip(tile, column(table, LSE_GRAD), strip)
+        other_exps = of_strip(tile, column(table, OTHER_EXPS), strip)
+        inverse = like(one, 1) / (1 + simd_downscaled(other_exps))
+        for k in range(strips.length):
+            at = strip * strips.pitch + k * strips.step
+            e = exps[at]
+            p = e * inverse
+            into[at] = (
+                times_upscaled(lse_grad, simd_downscaled(p * ((one - e) + other_exps)))
+                + times_upscaled(twice_z_loss, simd_downscaled(p * e))
+            )
 
 
 cdef void subtract_coefficients(
-    const Tile* tile, const real* coefficients, const real* table, Unaliased exps
+    const Tile* tile, const simd* coefficients, const simd* table, simd* exps
 ) noexcept nogil:
     """Turn the exponentials into the gradient, times the total, but for a class id's own term."""
-    cdef real[LANES] lse_grad, other_exps
-    cdef real c, e
-    cdef index run, _vector, i, at = 0
-    for run in range(runs_in(tile)):
-        to_lanes(tile, table + LSE_GRAD + run, &lse_grad[0])
-        to_lanes(tile, table + OTHER_EXPS + run, &other_exps[0])
-        for i in range(LANES):
-            other_exps[i] = downscaled(other_exps[i])
-        for _vector in range(tile.vectors):
-            for i in range(LANES):
-                c, e = coefficients[at + i], (<real*>exps)[at + i]
-                (<real*>exps)[at + i] = (lse_grad[i] * e - c) - c * other_exps[i]
-            at += LANES
+    cdef Strips strips = strips_of(tile, table)
+    cdef simd lse_grad, other_exps, c
+    cdef index strip, k, at
+    for strip in range(strips.count):
+        lse_grad = of_strip(tile, column(table, LSE_GRAD), strip)
+        other_exps = simd_downscaled(of_strip(tile, column(table, OTHER_EXPS), strip))
+        for k in range(strips.length):
+            at = strip * strips.pitch + k * strips.step
+            c = coefficients[at]
+            exps[at] = (lse_grad * exps[at] - c) - c * other_exps
 
 
 cdef void subtract_labels(
-    const Job* job, const Tile* tile, const int64_t* labels, const real* table, real* grads
+    const Job* job, const Tile* tile, const int64_t* labels, simd* table, simd* grads
 ) noexcept nogil:
     """Without smoothing, which would swamp it, a second step keeps tiny other exponentials."""
-    cdef real kept = <real>(1 - objective_of(job).smoothing)
-    cdef real[LANES] own
-    cdef index r
-    fill(&own[0], LANES, <real>0)
-    for r in range(tile.rows):
-        own[r] = times(kept, table[LABEL_WEIGHT + r])
-    if objective_of(job).smoothing == 0:
-        subtract_at_labels(tile, labels, grads, &own[0])
-    for r in range(tile.rows):
-        own[r] *= downscaled(table[OTHER_EXPS + r]) + <real>(objective_of(job).smoothing != 0)
-    subtract_at_labels(tile, labels, grads, &own[0])
+    cdef bint is_smoothed = objective_of(job).smoothing != 0
+    cdef simd other_exps
+    cdef index k
+    for k in range(table_registers(tile, table)):
+        column(table, AT_LABEL)[k] = own_coefficient(job, table + k)
+    if not is_smoothed:
+        subtract_at_labels(tile, labels, grads, table)
+    for k in range(table_registers(tile, table)):
+        other_exps = simd_downscaled(column(table, OTHER_EXPS)[k])
+        column(table, AT_LABEL)[k] *= other_exps + like(other_exps, is_smoothed)
+    subtract_at_labels(tile, labels, grads, table)
 
 
-cdef void write_derivatives(
-    const Job* job, Task* task, const Tile* tile, const int64_t* labels, real* table
+cdef void find_derivatives(
+    const Job* job, Task* task, const Tile* tile, const int64_t* labels, simd* table
 ) noexcept nogil:
-    """The general case."""
-    cdef real* values = scratch_tile(job, task, LOGITS, table)
+    """The general case. It stores the Hessian, and leaves the gradient where the logits were."""
+    cdef simd* values = scratch_tile(job, task, LOGITS, table)
+    cdef simd* curvatures = scratch_tile(job, task, CURVATURES, table)
     find_lse_grads(job, tile, table)
     find_factors(tile, False, table)
     if has(job, HESSIAN):
-        find_curvatures(job, tile, values, table, scratch_tile(job, task, CURVATURES, table))
-    undo_upscaling(tile, values, table + LSE_GRAD)
+        find_curvatures(job, tile, values, table, curvatures)
+    undo_upscaling(tile, values, column(table, LSE_GRAD))
     subtract_coefficients(tile, scratch_tile(job, task, COEFFICIENT_TILE, table), table, values)
     if has_ids(job):
         subtract_labels(job, tile, labels, table, values)
     if objective_of(job).softcap != 0:
-        chain_through_cap(job, task, size_of(tile), values)
-    store_derivatives(operand_in(job, INPUT_GRAD), tile, values, table)
+        chain_through_cap(job, task, tile, values)
     if has(job, HESSIAN):
-        values = scratch_tile(job, task, CURVATURES, table)
-        store_derivatives(operand_in(job, HESSIAN), tile, values, table)
+        store_derivatives(operand_in(job, HESSIAN), tile, lanes_of(curvatures), lanes_of(table))

@@ -13,7 +13,7 @@ ctypedef struct Objective:
 
 # Scratch holds a table, and then these tiles, up to the last that is needed.
 cdef enum ScratchTile:
-    LOGITS, COEFFICIENT_TILE, CAP_SLOPES, CURVATURES, CAP_BENDS, GAPS
+    LOGITS, SPARE, COEFFICIENT_TILE, CAP_SLOPES, CURVATURES, CAP_BENDS, GAPS
 
 
 cdef inline const Objective* objective_of(const Job* job) noexcept nogil:
@@ -47,9 +47,13 @@ cdef inline bint is_plain(const Job* job) noexcept nogil:
     return objective.smoothing == objective.z_loss == objective.softcap == 0
 
 
-cdef inline real* scratch_tile(const Job* job, const Task* task, int which, real* _) noexcept nogil:
-    cdef index size = tile_elements(&objective_of(job).tiling)
-    return <real*>task.scratch + TABLE_SIZE + which * size
+cdef inline simd* scratch_tile(
+    const Job* job, const Task* task, int which, const simd* _
+) noexcept nogil:
+    if which <= SPARE:
+        which ^= task.has_swapped_tiles
+    cdef index offset = TABLE_SIZE + which * tile_elements(&objective_of(job).tiling)
+    return column(<simd*>task.scratch, offset)
 
 
 cdef inline bint has_coefficients(const Job* job) noexcept nogil:
@@ -58,7 +62,7 @@ cdef inline bint has_coefficients(const Job* job) noexcept nogil:
 
 cdef size_t class_scratch_size(const Job* job) noexcept nogil:
     cdef const Objective* objective = objective_of(job)
-    cdef int last = COEFFICIENT_TILE if has_coefficients(job) else LOGITS
+    cdef int last = COEFFICIENT_TILE if has_coefficients(job) else SPARE
     if has(job, TARGET_GRAD):
         last = GAPS
     elif has(job, HESSIAN):

@@ -46,7 +46,7 @@ cdef void weigh_classes(const Job* job, const Tile* tile, real* coefficients) no
 cdef void load_coefficients(
     const Job* job, Task* task, const Tile* tile, const real* table
 ) noexcept nogil:
-    cdef real* into = scratch_tile(job, task, COEFFICIENT_TILE, <real*>table)
+    cdef real* into = lanes_of(scratch_tile(job, task, COEFFICIENT_TILE, registers(table)))
     cdef double smoothing = objective_of(job).smoothing
     cdef real kept = <real>(1 - smoothing), shared = <real>(smoothing / job.classes)
     cdef index run, i, pitch = tile.vectors * LANES

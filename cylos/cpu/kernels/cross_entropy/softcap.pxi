@@ -4,46 +4,45 @@ from libc.float cimport DBL_MIN, FLT_MAX, FLT_MIN
 from libc.math cimport INFINITY
 
 
-cdef inline real cap_of(const Job* job, real* _) noexcept nogil:
+cdef inline simd cap_of(const Job* job, simd model) noexcept nogil:
     """The nearest normal number to `softcap`."""
-    if real is float:
-        return <float>min(max(objective_of(job).softcap, FLT_MIN), FLT_MAX)
-    else:
-        return max(objective_of(job).softcap, DBL_MIN)
+    cdef double cap = objective_of(job).softcap
+    return by_type(model, min(max(cap, FLT_MIN), FLT_MAX), max(cap, DBL_MIN))
 
 
-cdef void cap_logits(const Job* job, Task* task, const Tile* tile, real* peaks) noexcept nogil:
+cdef inline void pad_rows(const Tile* tile, real* logits) noexcept nogil:
+    cdef index r, pitch = tile.vectors * LANES
+    for r in range(0 if tile.across else tile.rows):
+        fill(logits + r * pitch + tile.classes, pitch - tile.classes, <real>-INFINITY)
+
+
+cdef void cap_logits(const Job* job, Task* task, const Tile* tile, simd* peaks) noexcept nogil:
     """Cap the logits in scratch, keep the cap's derivatives, and find each row's peak anew."""
-    cdef real* logits = scratch_tile(job, task, LOGITS, peaks)
-    cdef real* slopes = scratch_tile(job, task, CAP_SLOPES, peaks)
-    cdef real* bends
-    cdef real cap = cap_of(job, peaks), ratio, capped, slope
-    cdef index i, size = size_of(tile), pitch = tile.vectors * LANES
+    cdef simd* logits = scratch_tile(job, task, LOGITS, peaks)
+    cdef simd* slopes = scratch_tile(job, task, CAP_SLOPES, peaks)
+    cdef simd* bends = scratch_tile(job, task, CAP_BENDS, peaks)
+    cdef simd cap = cap_of(job, logits[0]), ratio, capped
+    cdef index i, size = registers_for(size_of(tile), lanes_of(peaks))
     for i in range(size):
         ratio = logits[i] / cap
-        capped, slope = cap * tanh_any(ratio), sech_squared(ratio)
+        capped, slopes[i] = cap * tanh_any(ratio), sech_squared(ratio)
         # There tanh changes no digit, and the ratio may have underflowed.
-        logits[i] = logits[i] if magnitude(ratio) < <real>1e-9 else capped
-        slopes[i] = slope
-    if has(job, HESSIAN):
-        bends = scratch_tile(job, task, CAP_BENDS, peaks)
-        for i in range(size):
-            bends[i] = (logits[i] / cap) * (<real>-2 / cap) * slopes[i]
-    for i in range(0 if tile.across else tile.rows):
-        fill(logits + i * pitch + tile.classes, pitch - tile.classes, <real>-INFINITY)
+        logits[i] = where(less(simd_magnitude(ratio), like(cap, 1e-9)), logits[i], capped)
+    for i in range(size if has(job, HESSIAN) else 0):
+        bends[i] = (logits[i] / cap) * (like(cap, -2) / cap) * slopes[i]
+    pad_rows(tile, lanes_of(logits))
     find_peaks(tile, logits, peaks)
 
 
-cdef void chain_through_cap(const Job* job, Task* task, index size, real* grads) noexcept nogil:
+cdef void chain_through_cap(
+    const Job* job, Task* task, const Tile* tile, simd* grads
+) noexcept nogil:
     """From derivatives by the capped logits to those by the input."""
-    cdef const real* slopes = scratch_tile(job, task, CAP_SLOPES, grads)
-    cdef const real* bends
-    cdef real* hessians
+    cdef const simd* slopes = scratch_tile(job, task, CAP_SLOPES, grads)
+    cdef const simd* bends = scratch_tile(job, task, CAP_BENDS, grads)
+    cdef simd* hessians = scratch_tile(job, task, CURVATURES, grads)
     cdef index i
-    if has(job, HESSIAN):
-        hessians = scratch_tile(job, task, CURVATURES, grads)
-        bends = scratch_tile(job, task, CAP_BENDS, grads)
-        for i in range(size):
+    for i in range(registers_for(size_of(tile), lanes_of(grads))):
+        if has(job, HESSIAN):
             hessians[i] = hessians[i] * slopes[i] * slopes[i] + grads[i] * bends[i]
-    for i in range(size):
         grads[i] *= slopes[i]

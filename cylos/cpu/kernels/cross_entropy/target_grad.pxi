@@ -5,38 +5,38 @@
 
 
 cdef void find_gaps(
-    const Tile* tile, const real* logits, const real* table, Unaliased gaps
+    const Job* job, Task* task, const Tile* tile, const simd* logits, const simd* table
 ) noexcept nogil:
-    cdef real[LANES] origin
-    cdef index run, _vector, i, at = 0
-    for run in range(runs_in(tile)):
-        origins_to_lanes(tile, table + PEAK + run, &origin[0])
-        for _vector in range(tile.vectors):
-            for i in range(LANES):
-                (<real*>gaps)[at + i] = origin[i] - logits[at + i]
-            at += LANES
+    cdef simd* gaps = scratch_tile(job, task, GAPS, table)
+    cdef Strips strips = strips_of(tile, table)
+    cdef index strip, k, at
+    for strip in range(strips.count):
+        for k in range(strips.length):
+            at = strip * strips.pitch + k * strips.step
+            gaps[at] = origins_of(tile, table, strip) - logits[at]
 
 
 cdef void write_target_grad(
-    const Job* job, Task* task, const Tile* tile, real* table
+    const Job* job, Task* task, const Tile* tile, simd* table
 ) noexcept nogil:
     """This comes last, since it overwrites the coefficients with their derivatives."""
-    cdef const real* gaps = scratch_tile(job, task, GAPS, table)
-    cdef real* grads = scratch_tile(job, task, COEFFICIENT_TILE, table)
-    cdef real[LANES] log_totals, log_total
-    cdef index run, _vector, i, at = 0
-    fill(grads, size_of(tile), <real>(1 - objective_of(job).smoothing))
+    cdef const simd* gaps = scratch_tile(job, task, GAPS, table)
+    cdef simd* grads = scratch_tile(job, task, COEFFICIENT_TILE, table)
+    cdef simd[LANES] log_totals
+    cdef simd log_total, kept = like(table[0], 1 - objective_of(job).smoothing)
+    cdef Strips strips = strips_of(tile, table)
+    cdef index strip, k, at
+    fill(lanes_of(grads), size_of(tile), first_lane(kept))
     if has(job, WEIGHT):
-        weigh_classes(job, tile, grads)
-    fill(&log_totals[0], LANES, <real>0)
-    for i in range(tile.rows):
-        log_totals[i] = log1p_finite(defined_other_exps(table + i))
-        log_totals[i] = nan_if_nan(table[COEF_SUM + i], log_totals[i])  # as a bad target makes it
-        table[ROW_FACTOR + i] = times(table[ROW_WEIGHT + i], table[ROW_SCALE + i])
-    for run in range(runs_in(tile)):
-        to_lanes(tile, &log_totals[run], &log_total[0])
-        for _vector in range(tile.vectors):
-            for i in range(LANES):
-                grads[at + i] = times(grads[at + i], gaps[at + i] + log_total[i])
-            at += LANES
-    store_derivatives(operand_in(job, TARGET_GRAD), tile, grads, table)
+        weigh_classes(job, tile, lanes_of(grads))
+    for k in range(table_registers(tile, table)):
+        log_total = log1p_finite(defined_other_exps(table + k))
+        # A bad target has made the sum NaN.
+        log_totals[k] = nan_if_nan(column(table, COEF_SUM)[k], log_total)
+        column(table, ROW_FACTOR)[k] = scale_of(table + k)
+    for strip in range(strips.count):
+        log_total = of_strip(tile, &log_totals[0], strip)
+        for k in range(strips.length):
+            at = strip * strips.pitch + k * strips.step
+            grads[at] = simd_times(grads[at], gaps[at] + log_total)
+    store_derivatives(operand_in(job, TARGET_GRAD), tile, lanes_of(grads), lanes_of(table))

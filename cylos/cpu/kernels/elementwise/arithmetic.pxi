@@ -80,7 +80,7 @@ cdef inline bint is_complex(const Operand* operand) noexcept nogil:
 
 
 cdef inline Operand imaginary_part(const Operand* operand) noexcept nogil:
-    return Operand(operand.data + operand.layout.itemsize // 2, operand.layout, False)
+    return Operand(operand.data + operand.layout.itemsize // 2, operand.layout, False, False)
 
 
 cdef void gather_complex(

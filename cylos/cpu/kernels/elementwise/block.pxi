@@ -11,9 +11,15 @@ cdef enum:
 ctypedef struct Block:
     index vectors
     const void* arguments[MAX_ARGUMENTS]
+    void* extremes[MAX_ARGUMENTS]  # two registers that track each lane's range, or NULL
     const double* options
-    double scale  # of the derivatives
+    double scale  # of the derivatives, where there are no `scales`
+    const void* weights  # or NULL
+    const void* scales  # each element's, or NULL. They need weights.
     void* results[TERMS]  # NULL for those that are not wanted
-    Lookahead ahead[3]
+    bint sums  # the losses, into `total`, rather than storing them
+    bint streams  # the first gradient
+    Lookahead ahead[4]
+    double total
 
-ctypedef void (*Sweep)(const Block* block) noexcept nogil
+ctypedef void (*Sweep)(Block* block) noexcept nogil

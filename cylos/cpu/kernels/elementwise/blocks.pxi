@@ -1,85 +1,196 @@
-# One block of an elementwise loss: its range checks, its formula, and its weights.
+# One block of an elementwise loss: its range checks, its formula, and its results' way out.
+#
+# A block is first run on the guess that all is well, and the formula's loop checks the ranges
+# on its way. Where a value is out of range or the sum overflows, it is run again with care.
+
+from libc.math cimport isfinite
+
+ctypedef struct Arguments:
+    const void* at[MAX_ARGUMENTS]
 
 
-cdef const real* fetch_validated(
-    const Job* job, Task* task, int argument, index start, index count, real* scratch, bint is_read
+cdef inline Arguments fetch_arguments(
+    const Job* job, index start, index count, real* scratch, bint has_read_second
 ) noexcept nogil:
-    """`is_read` tells that the values are in the argument's buffer already."""
+    """One that is absent has its buffer, which the formula does not read."""
+    cdef Arguments arguments
+    cdef real* buffer
+    cdef int i
+    for i in range(MAX_ARGUMENTS):
+        arguments.at[i] = buffer = buffer_at(scratch, ARGUMENT_BUFFERS + i)
+        if has(job, ARGUMENT_0 + i) and not (i == 1 and has_read_second):
+            arguments.at[i] = fetch(operand_in(job, ARGUMENT_0 + i), start, count, buffer)
+    return arguments
+
+
+cdef inline const Layout* bounds_of(const Job* job, int argument) noexcept nogil:
     cdef const Operand* operand = operand_in(job, ARGUMENT_0 + argument)
-    cdef real* buffer = buffer_at(scratch, ARGUMENT_BUFFERS + argument)
-    if operand.data == NULL:
-        return buffer  # the formula does not read it
-    cdef const real* values = buffer
-    if not is_read:
-        values = fetch(operand, start, count, buffer)
-    if not (operand.layout.bounded and any_outside(operand.layout, values, whole_vectors(count))):
-        return values
-    cdef const real* weights = fetch_weights(job, start, count, scratch)
-    cdef index bad = poison_outside(operand.layout, values, weights, whole_vectors(count), buffer)
-    if bad >= 0:
-        report(task, ARGUMENT_0 + argument, start + bad)
-    return buffer
+    return operand.layout if operand.data != NULL and operand.layout.bounded else NULL
+
+
+cdef void validate(
+    const Job* job, Task* task, index start, index count, real* scratch, Arguments* arguments
+) noexcept nogil:
+    cdef const Layout* layout
+    cdef const real* values
+    cdef const real* weights
+    cdef real* buffer
+    cdef index bad
+    cdef int i
+    for i in range(MAX_ARGUMENTS):
+        values, buffer = <const real*>arguments.at[i], buffer_at(scratch, ARGUMENT_BUFFERS + i)
+        layout = bounds_of(job, i)
+        if layout != NULL and any_outside(layout, values, whole_vectors(count)):
+            weights = fetch_weights(job, start, count, scratch)
+            bad = poison_outside(layout, values, weights, whole_vectors(count), buffer)
+            arguments.at[i], task.has_met_outliers = buffer, True
+            if bad >= 0:
+                report(task, ARGUMENT_0 + i, start + bad)
 
 
 cdef inline Lookahead lookahead_from(
     const Operand* operand, index start, index count, const void* place, const real* buffer
 ) noexcept nogil:
-    """Stay a little ahead of the vector loop, or a block ahead of one that runs before it."""
+    """Stay a little ahead of the vector loop, or a block ahead of a copy that runs before it."""
+    cdef Lookahead ahead = lookahead_at(<const real*>place + LEAD, REGISTER_BYTES)
     if place == buffer or place == NULL:
-        return lookahead_for(operand, start + count)
-    cdef index lead = count if operand.layout.bounded else LEAD
-    return lookahead_at(<const real*>place + lead, LANES * sizeof(real))
+        ahead = lookahead_for(operand, start + count)
+        ahead.pitch //= LANES // width_of(buffer)
+    return ahead
+
+
+cdef inline void look_ahead(
+    const Job* job, index start, index count, real* scratch, Block* block
+) noexcept nogil:
+    cdef int[4] roles = [ARGUMENT_0, ARGUMENT_1, GRAD_0, WEIGHT]
+    cdef int[4] buffers = [
+        ARGUMENT_BUFFERS, ARGUMENT_BUFFERS + 1, TERM_BUFFERS + GRAD_TERMS, WEIGHT_BUFFER
+    ]
+    cdef const void* places[4]
+    places[0], places[1] = block.arguments[0], block.arguments[1]
+    places[2], places[3] = block.results[GRAD_TERMS], block.weights if has(job, WEIGHT) else NULL
+    cdef int i
+    for i in range(4):
+        block.ahead[i] = lookahead_from(
+            operand_in(job, roles[i]), start, count, places[i], buffer_at(scratch, buffers[i])
+        )
+    if block.streams:
+        block.ahead[2] = no_lookahead(block)
+
+
+cdef inline bint has_one_sum(const Job* job, const Task* task, index count) noexcept nogil:
+    """Whether a block's losses all go to one value, and it has no padding."""
+    return job.columns == 1 and count <= task.left and count % LANES == 0
+
+
+cdef inline void place_results(
+    const Job* job, const Task* task, index start, index count, real* scratch, Block* block
+) noexcept nogil:
+    cdef real* buffers = buffer_at(scratch, TERM_BUFFERS)
+    cdef real* place
+    cdef int i
+    for i in range(TERMS):
+        place = buffer_at(buffers, i) if wants_term(job, i) else NULL
+        if place != NULL and (i != LOSS_TERM or is_unreduced(job)):
+            place = place_for_result(operand_in(job, role_of_term(i)), start, count, place)
+        block.results[i] = place
+    block.sums = wants_term(job, LOSS_TERM) and has_one_sum(job, task, count)
+    place = <real*>block.results[GRAD_TERMS]
+    block.streams = place != buffer_at(buffers, GRAD_TERMS)
+    block.streams &= streams_to(operand_in(job, GRAD_0), place)
+
+
+cdef bint sweep_finds_outliers(const Job* job, Block* block, const simd* _) noexcept nogil:
+    cdef simd[2 * MAX_ARGUMENTS] extremes
+    cdef bint found = False
+    cdef int i
+    for i in range(MAX_ARGUMENTS):
+        block.extremes[i] = NULL
+        if bounds_of(job, i) != NULL:
+            block.extremes[i] = &extremes[2 * i]
+            start_range(bounds_of(job, i), &extremes[2 * i])
+    (<Sweep>job.formula)(block)
+    for i in range(MAX_ARGUMENTS):
+        if bounds_of(job, i) != NULL:
+            found |= has_widened(bounds_of(job, i), &extremes[2 * i])
+    return found
+
+
+cdef bint try_block(
+    const Job* job,
+    Task* task,
+    index start,
+    index count,
+    real* scratch,
+    Arguments arguments,
+    bint is_validated,
+) noexcept nogil:
+    """Return whether all was well, as it always is for arguments that have been validated."""
+    cdef Block block
+    cdef int i
+    block.arguments = arguments.at
+    block.vectors, block.options = ceil_div(count, LANES), <const double*>job.options
+    cdef bint is_split = find_factors_of_block(job, start, count, scratch, &block)
+    place_results(job, task, start, count, scratch, &block)
+    look_ahead(job, start, count, scratch, &block)
+    cdef bint has_outliers = sweep_finds_outliers(job, &block, registers(scratch))
+    cdef bint overflows = block.sums and not isfinite(block.total)
+    if (has_outliers or overflows) and not is_validated:
+        return False
+    if overflows:  # a float, but perhaps not a double
+        block.sums = False
+        sweep_finds_outliers(job, &block, registers(scratch))
+    elif block.sums:
+        deliver_total(job, task, count, block.total)
+        block.results[LOSS_TERM] = NULL
+    for i in range(TERMS):
+        if is_split and i != LOSS_TERM and block.results[i] != NULL:
+            apply_rests(job, start, count, <real*>block.results[i])
+        if block.results[i] == buffer_at(scratch, TERM_BUFFERS + i):
+            write_term(job, task, i, start, count, buffer_at(scratch, TERM_BUFFERS + i))
+    return True
 
 
 cdef void run_block(
     const Job* job, Task* task, index start, index count, real* scratch, bint has_read_second
 ) noexcept nogil:
-    cdef Block block
+    cdef Arguments arguments = fetch_arguments(job, start, count, scratch, has_read_second)
+    if job.has_results and not task.has_met_outliers:  # as masked padding may be, all along
+        if try_block(job, task, start, count, scratch, arguments, False):
+            return
+    validate(job, task, start, count, scratch, &arguments)
+    if job.has_results:
+        try_block(job, task, start, count, scratch, arguments, True)
+
+
+cdef bint needs_no_buffers(
+    const Job* job, const Task* task, index start, index count, real* scratch
+) noexcept nogil:
+    cdef const Operand* operand
     cdef int i
     for i in range(MAX_ARGUMENTS):
-        block.arguments[i] = fetch_validated(
-            job, task, i, start, count, scratch, has_read_second and i == 1
-        )
-    if not job.has_results:
-        return
-    block.vectors, block.scale = ceil_div(count, LANES), 1
-    block.options = <const double*>job.options
-
-    cdef bint weighted = has(job, WEIGHT) or has(job, SAMPLE_WEIGHT)
-    cdef Scale scale
-    if job.has_derivatives and not weighted:
-        scale = grad_scale(job, start)
-        # Only weighing lets a zero cancel an infinity, or takes a scale in two factors.
-        weighted = <real>scale.first == 0 or scale.rest != 1 or not has_one_scale(job, start, count)
-        block.scale = 1 if weighted else scale.first
-
-    cdef real* buffers = buffer_at(scratch, TERM_BUFFERS)
-    cdef real* place
+        operand = operand_in(job, ARGUMENT_0 + i)
+        if operand.data != NULL and place_for(operand, start, count, scratch) == scratch:
+            return False
     for i in range(TERMS):
-        place = buffer_at(buffers, i) if wants_term(job, i) else NULL
-        if place != NULL and not weighted and (i != LOSS_TERM or is_unreduced(job)):
-            place = place_for_result(operand_in(job, role_of_term(i)), start, count, place)
-        block.results[i] = place
-    for i in range(2):
-        place = buffer_at(scratch, ARGUMENT_BUFFERS + i)
-        block.ahead[i] = lookahead_from(
-            operand_in(job, ARGUMENT_0 + i), start, count, block.arguments[i], place
-        )
-    place = buffer_at(buffers, GRAD_TERMS)
-    block.ahead[2] = lookahead_from(
-        operand_in(job, GRAD_0), start, count, block.results[GRAD_TERMS], place
-    )
-
-    (<Sweep>job.formula)(&block)
-    if weighted:
-        weigh_results(job, task, start, count, scratch)
-    for i in range(GRAD_TERMS if weighted else TERMS):
-        if block.results[i] == buffer_at(buffers, i):
-            write_term(job, task, i, start, count, buffer_at(buffers, i))
+        operand = operand_in(job, role_of_term(i))
+        if not wants_term(job, i) or (i == LOSS_TERM and has_one_sum(job, task, count)):
+            continue
+        if i == LOSS_TERM and not is_unreduced(job):
+            return False
+        if place_for_result(operand, start, count, scratch) == scratch:
+            return False
+    return job.has_results and not needs_weights(job, start, count)
 
 
 cdef void run_blocks(const Job* job, Task* task, real* scratch) noexcept nogil:
-    cdef index start = task.start, count
+    cdef index start = task.start, count = (task.stop - start) // LANES * LANES
+    cdef Arguments arguments
+    # Only the buffers limit a block's size.
+    if count > LONG_BLOCK and needs_no_buffers(job, task, start, count, scratch):
+        arguments = fetch_arguments(job, start, count, scratch, False)
+        if try_block(job, task, start, count, scratch, arguments, False):
+            start += count
     while start < task.stop:
         count = next_block_size(job, ARGUMENT_0, start, task.stop)
         run_block(job, task, start, count, scratch, False)

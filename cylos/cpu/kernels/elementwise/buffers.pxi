@@ -10,7 +10,7 @@ cdef enum:
     ARGUMENT_BUFFERS = 0
     TERM_BUFFERS = ARGUMENT_BUFFERS + MAX_ARGUMENTS
     WEIGHT_BUFFER = TERM_BUFFERS + TERMS
-    SAMPLE_WEIGHT_BUFFER, SCALE_BUFFER, WEIGHED_BUFFER, BUFFERS
+    SAMPLE_WEIGHT_BUFFER, SCALE_BUFFER, BUFFERS
 
 
 cdef inline number* buffer_at(number* scratch, int which) noexcept nogil:
@@ -20,8 +20,7 @@ cdef inline number* buffer_at(number* scratch, int which) noexcept nogil:
 cdef index next_block_size(const Job* job, Role leader, index start, index stop) noexcept nogil:
     """Cut blocks where that lets them be used in place: at the leader's gaps, and before a tail."""
     cdef const Operand* operand = operand_in(job, leader)
-    cdef bint is_weighted = has(job, WEIGHT) or has(job, SAMPLE_WEIGHT)
-    cdef index count = min(<index>(BLOCK if is_weighted else LONG_BLOCK), stop - start)
+    cdef index count = min(<index>LONG_BLOCK, stop - start)
     if operand.data != NULL and operand.layout.shape[0] >= LONG_RUN:
         count = locate(operand, start, count).length
     return count - count % LANES if count >= LONG_RUN else count

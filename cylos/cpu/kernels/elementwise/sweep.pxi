@@ -1,64 +1,157 @@
-# The elementwise vector loop, compiled for each formula and each usual combination of results.
+# The elementwise loop, compiled for each formula and each usual combination of results.
+#
+# Where a loss is log1p(e) + rest, its sum needs few logarithms, since log1p(a) + log1p(b) is
+# log1p(a + b + a b). Such a formula also gives e and the rest, after its terms.
+
+cdef enum:
+    LOG1P_PART = TERMS
+    OTHER_PART, OUTPUTS
+    RUN_VECTORS = 4  # that are added plainly, before a compensated addition takes their sum
+
+# What a loop does with the losses.
+cdef enum Losses:
+    UNWANTED, WHOLE, SUMMED_IN_PARTS
+
+
+cdef inline void evaluate(
+    void (*formula)(const simd*, const simd*, simd*) noexcept nogil,
+    const Block* block,
+    index at,
+    const simd* options,
+    simd* outputs,
+) noexcept nogil:
+    cdef simd[MAX_ARGUMENTS] arguments
+    cdef index i
+    for i in range(MAX_ARGUMENTS):
+        arguments[i] = load_once(<const simd*>block.arguments[i] + at)
+    formula(&arguments[0], options, outputs)
+    outputs[HESSIAN_TERM] = nan_if_nan(outputs[GRAD_TERMS], outputs[HESSIAN_TERM])
+
+
+cdef inline void widen_range(const simd* values, simd* extremes) noexcept nogil:
+    """NaN is passed over."""
+    cdef simd lowest = extremes[0], highest = extremes[1], x
+    cdef index i
+    for i in range(INTERLEAVED):
+        x = load_once(values + i)
+        lowest, highest = simd_at_most(lowest, x), simd_at_least(highest, x)
+    extremes[0], extremes[1] = lowest, highest
+
+
+cdef inline void weigh(const Block* block, index at, simd scale, simd* outputs) noexcept nogil:
+    cdef simd weight = (<const simd*>block.weights)[at]
+    cdef index term
+    if block.scales != NULL:
+        scale = (<const simd*>block.scales)[at]
+    outputs[LOSS_TERM] = simd_times(weight, outputs[LOSS_TERM])
+    for term in range(GRAD_TERMS, TERMS):
+        outputs[term] = simd_times(simd_times(weight, scale), outputs[term])
+
+
+cdef inline void store_term(const Block* block, index at, int term, simd* outputs) noexcept nogil:
+    cdef simd* into = <simd*>block.results[term] + at
+    cdef index i
+    if term == GRAD_TERMS and block.streams:
+        for i in range(INTERLEAVED):
+            stream(into + i, outputs[i * OUTPUTS + term])
+    else:
+        for i in range(INTERLEAVED):
+            into[i] = outputs[i * OUTPUTS + term]
+
+
+cdef inline simd sum_of_term(const simd* outputs) noexcept nogil:
+    return (outputs[0] + outputs[OUTPUTS]) + (outputs[2 * OUTPUTS] + outputs[3 * OUTPUTS])
+
+
+cdef inline simd joined(simd a, simd b) noexcept nogil:
+    """(1 + a) (1 + b) - 1, with the digits of a tiny one kept."""
+    return a * b + (a + b)
+
+
+cdef inline simd joined_term(const simd* outputs) noexcept nogil:
+    cdef simd pair = joined(outputs[0], outputs[OUTPUTS])
+    return joined(pair, joined(outputs[2 * OUTPUTS], outputs[3 * OUTPUTS]))
 
 
 cdef inline void sweep(
-    void (*formula)(const real*, const real*, real*) noexcept nogil,
-    const Block* block,
-    bint has_loss,
+    void (*formula)(const simd*, const simd*, simd*) noexcept nogil,
+    Block* block,
+    Losses losses,
     int grad_term,
     bint has_hessian,
-    Unaliased losses,
-    Unaliased grads,
-    Unaliased hessians,
 ) noexcept nogil:
     """`grad_term` is the one gradient to store, or 0."""
-    cdef const real* first = <const real*>block.arguments[0]
-    cdef const real* second = <const real*>block.arguments[1]
-    cdef const real* third = <const real*>block.arguments[2]
-    cdef Lookahead firsts = block.ahead[0], seconds = block.ahead[1], results = block.ahead[2]
-    cdef real scale = <real>block.scale
-    cdef real[MAX_ARGUMENTS] arguments
-    cdef real[MAX_OPTIONS] options
-    cdef real[TERMS] terms
-    cdef index vector, lane, i
+    cdef Block own = block[0]  # which no store can change
+    cdef simd[MAX_OPTIONS] options
+    cdef simd[INTERLEAVED * OUTPUTS] outputs
+    cdef simd zero = like((<const simd*>own.arguments[0])[0], 0), scale = like(zero, own.scale)
+    cdef simd total = zero, carry = zero, recent, product
+    cdef bint is_weighted = losses != SUMMED_IN_PARTS and own.weights != NULL
+    cdef index per_vector = LANES * lane_size(&zero) // REGISTER_BYTES
+    cdef index at = 0, end = own.vectors * per_vector, stop, i, term
     for i in range(MAX_OPTIONS):
-        options[i] = <real>block.options[i]
-    for vector in range(block.vectors):
-        request_vector(&firsts, sizeof(real))
-        request_vector(&seconds, sizeof(real))
-        request_vector(&results, sizeof(real))
-        for lane in range(LANES):
-            i = vector * LANES + lane
-            arguments[0], arguments[1], arguments[2] = first[i], second[i], third[i]
-            formula(&arguments[0], &options[0], &terms[0])
-            if has_loss:
-                (<real*>losses)[i] = terms[LOSS_TERM]
+        options[i] = like(zero, own.options[i])
+    while at < end:
+        recent, product, stop = zero, zero, min(end, at + RUN_VECTORS * per_vector)
+        while at < stop:
+            for i in range(4 if is_weighted else 3):
+                request_registers(own.ahead[i], at)
+            for i in range(MAX_ARGUMENTS):
+                if own.extremes[i] != NULL:
+                    widen_range(<const simd*>own.arguments[i] + at, <simd*>own.extremes[i])
+            # Written out, since a compiler would not unroll a loop over a long formula.
+            evaluate(formula, &own, at, &options[0], &outputs[0])
+            evaluate(formula, &own, at + 1, &options[0], &outputs[OUTPUTS])
+            evaluate(formula, &own, at + 2, &options[0], &outputs[2 * OUTPUTS])
+            evaluate(formula, &own, at + 3, &options[0], &outputs[3 * OUTPUTS])
+            if is_weighted:
+                for i in range(INTERLEAVED):
+                    weigh(&own, at + i, scale, &outputs[i * OUTPUTS])
+            else:
+                for i in range(INTERLEAVED):
+                    for term in range(GRAD_TERMS, TERMS):
+                        outputs[i * OUTPUTS + term] *= scale
+            if losses == SUMMED_IN_PARTS:
+                recent += sum_of_term(&outputs[OTHER_PART])
+                product = joined(product, joined_term(&outputs[LOG1P_PART]))
+            elif losses == WHOLE and own.sums:
+                recent += sum_of_term(&outputs[LOSS_TERM])
+            elif losses == WHOLE:
+                store_term(&own, at, LOSS_TERM, &outputs[0])
             if grad_term:
-                (<real*>grads)[i] = scale * terms[grad_term]
+                store_term(&own, at, grad_term, &outputs[0])
             if has_hessian:
-                (<real*>hessians)[i] = nan_if_nan(terms[grad_term], scale * terms[HESSIAN_TERM])
+                store_term(&own, at, HESSIAN_TERM, &outputs[0])
+            at += INTERLEAVED
+        if losses == SUMMED_IN_PARTS:
+            recent += log1p_finite(product)
+        simd_add_compensated(&total, &carry, recent)
+    if losses != UNWANTED:
+        block.total = sum_of_lanes(total + carry)
 
 
 cdef inline void specialise(
-    void (*formula)(const real*, const real*, real*) noexcept nogil, const Block* block
+    void (*formula)(const simd*, const simd*, simd*) noexcept nogil, bint has_parts, Block* block
 ) noexcept nogil:
     """Call sweep with constants, so that each inlined copy loses the code it has no use for."""
-    cdef void* losses = block.results[LOSS_TERM]
-    cdef void* grads = block.results[GRAD_TERMS]
-    cdef void* hessians = block.results[HESSIAN_TERM]
-    if hessians != NULL:
-        sweep(formula, block, False, GRAD_TERMS, True, NULL, grads, hessians)
-    elif losses != NULL and grads != NULL:
-        sweep(formula, block, True, GRAD_TERMS, False, losses, grads, NULL)
-    elif losses != NULL:
-        sweep(formula, block, True, 0, False, losses, NULL, NULL)
-    elif grads != NULL:
-        sweep(formula, block, False, GRAD_TERMS, False, NULL, grads, NULL)
+    cdef bint has_losses = block.results[LOSS_TERM] != NULL
+    cdef bint has_grads = block.results[GRAD_TERMS] != NULL
+    cdef bint takes_parts = has_parts and block.sums and block.weights == NULL
+    if block.results[HESSIAN_TERM] != NULL:
+        sweep(formula, block, UNWANTED, GRAD_TERMS, True)
+    elif takes_parts and has_grads:
+        sweep(formula, block, SUMMED_IN_PARTS, GRAD_TERMS, False)
+    elif takes_parts:
+        sweep(formula, block, SUMMED_IN_PARTS, 0, False)
+    elif has_losses and has_grads:
+        sweep(formula, block, WHOLE, GRAD_TERMS, False)
+    elif has_losses:
+        sweep(formula, block, WHOLE, 0, False)
+    elif has_grads:
+        sweep(formula, block, UNWANTED, GRAD_TERMS, False)
     # The other gradients find the block in cache. A loop for each combination would not repay
     # its time to compile.
-    grads = block.results[GRAD_TERMS + 1]
-    if grads != NULL:
-        sweep(formula, block, False, GRAD_TERMS + 1, False, NULL, grads, NULL)
-    grads = block.results[GRAD_TERMS + 2]
-    if grads != NULL:
-        sweep(formula, block, False, GRAD_TERMS + 2, False, NULL, grads, NULL)
+    if block.results[GRAD_TERMS + 1] != NULL:
+        sweep(formula, block, UNWANTED, GRAD_TERMS + 1, False)
+    if block.results[GRAD_TERMS + 2] != NULL:
+        sweep(formula, block, UNWANTED, GRAD_TERMS + 2, False)

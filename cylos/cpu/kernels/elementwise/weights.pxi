@@ -1,4 +1,4 @@
-# Weights and scales of the elementwise losses, applied to a block's results after its formula.
+# Weights and scales of the elementwise losses.
 
 
 cdef const real* fetch_weights(
@@ -22,64 +22,26 @@ cdef const real* fetch_weights(
     return product
 
 
-cdef inline void weigh_vectors(
-    index vectors,
-    const real* weights,
-    const real* scales,
-    index scale_pitch,
-    bint has_losses,
-    bint has_derivatives,
-    Unaliased losses,
-    const real* derivatives,
-    Unaliased weighed,
-    Lookahead ahead,
-) noexcept nogil:
-    """Weigh losses where they are, and derivatives on their way."""
-    cdef index vector, lane, i
-    cdef real factor
-    for vector in range(vectors):
-        request_vector(&ahead, sizeof(real))
-        for lane in range(LANES):
-            i = vector * LANES + lane
-            if has_losses:
-                (<real*>losses)[i] = times(weights[i], (<real*>losses)[i])
-            if has_derivatives:
-                factor = times(weights[i], scales[vector * scale_pitch + lane])
-                (<real*>weighed)[i] = times(factor, derivatives[i])
+cdef inline bint needs_weights(const Job* job, index start, index count) noexcept nogil:
+    """Only weighing gives each element a scale, or lets a scale of zero cancel an infinity."""
+    if has(job, WEIGHT) or has(job, SAMPLE_WEIGHT) or not job.has_derivatives:
+        return has(job, WEIGHT) or has(job, SAMPLE_WEIGHT)
+    return not has_one_scale(job, start, count) or <float>grad_scale(job, start).first == 0
 
 
-cdef void weigh_results(
-    const Job* job, Task* task, index start, index count, real* scratch
+cdef bint find_factors_of_block(
+    const Job* job, index start, index count, real* scratch, Block* block
 ) noexcept nogil:
-    """Weigh the losses in scratch, and write the derivatives from there to their arrays."""
-    cdef const real* weights = fetch_weights(job, start, count, scratch)
-    cdef Lookahead ahead = lookahead_for(operand_in(job, WEIGHT), start + count)
-    cdef real* losses = buffer_at(scratch, TERM_BUFFERS + LOSS_TERM)
+    """Give the block its weights and scales. Return whether apply_rests has anything to do."""
     cdef real* scales = buffer_at(scratch, SCALE_BUFFER)
-    cdef real* weighed = buffer_at(scratch, WEIGHED_BUFFER)
-    cdef index vectors = ceil_div(count, LANES)
-    cdef real* values
-    cdef real* place
-    cdef int term
-    if not job.has_derivatives:
-        weigh_vectors(vectors, weights, NULL, 0, True, False, losses, NULL, NULL, ahead)
-        return
-    cdef bint has_losses = wants_term(job, LOSS_TERM)  # which go with the first derivative
-    cdef index pitch = 0 if has_one_scale(job, start, count) else LANES
-    cdef bint is_split = gather_grad_scales(job, start, count if pitch else 1, scales)
-    if pitch == 0:
-        fill(scales, LANES, scales[0])
-    for term in range(GRAD_TERMS, TERMS):
-        if not wants_term(job, term):
-            continue
-        values = buffer_at(scratch, TERM_BUFFERS + term)
-        place = place_for(operand_in(job, role_of_term(term)), start, count, weighed)
-        if has_losses:
-            weigh_vectors(vectors, weights, scales, pitch, True, True, losses, values, place, ahead)
-        else:
-            weigh_vectors(vectors, weights, scales, pitch, False, True, NULL, values, place, ahead)
-        has_losses = False
-        if is_split:
-            apply_rests(job, start, count, place)
-        if place == weighed:
-            write_term(job, task, term, start, count, weighed)
+    cdef Scale scale = Scale(1, 1)
+    cdef bint is_split = False
+    block.weights = block.scales = NULL
+    if job.has_derivatives and has_one_scale(job, start, count):
+        scale = grad_scale(job, start)
+    elif job.has_derivatives:
+        is_split, block.scales = gather_grad_scales(job, start, count, scales), scales
+    block.scale = scale.first
+    if needs_weights(job, start, count):
+        block.weights = fetch_weights(job, start, count, scratch)
+    return is_split or scale.rest != 1

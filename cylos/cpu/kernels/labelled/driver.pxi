@@ -12,10 +12,9 @@ cdef inline void run_labelled_rows(
     cdef int64_t[LANES] labels
     cdef index start = task.start, count, r
     cdef Tile tile
-    fill(table, TABLE_SIZE, <real>0)
     while start < task.stop:
         count = min(<index>LANES, task.stop - start)
-        read_row_weights(job, start, count, table)
+        read_row_weights(job, start, count, table, start == task.start)
         read_labels(job, task, start, count, table, labels, True)
         read_label_weights(job, start, count, labels, table)
         for r in range(count):

@@ -27,16 +27,15 @@ cdef void subtract_smoothed_labels(
         return
     cdef Lookahead ahead = lookahead_past(job, INPUT, tile)
     cdef real[BLOCK] values, incoming
-    cdef real[LANES] amount
     cdef double alpha = job.options[SMOOTH_ALPHA]
     cdef real elsewhere = <real>(alpha / (job.classes - 1) if job.classes > 1 else 0)
     cdef index first = 0, vector, i
     cdef Tile part
-    fill(&amount[0], LANES, <real>(1 - alpha - elsewhere))
+    fill(table + AT_LABEL, tile.rows, <real>(1 - alpha - elsewhere))
     while first < tile.vectors:
         part = part_of(tile, first)
         load_tile(operand_in(job, INPUT), &part, &values[0], <real>0)
-        subtract_at_labels(&part, labels, &values[0], &amount[0])
+        subtract_at_labels(&part, labels, registers(&values[0]), registers(table))
         for vector in range(part.vectors):
             request_vector(&ahead, sizeof(real))
             for i in range(LANES):

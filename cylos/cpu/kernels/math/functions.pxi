@@ -1,250 +1,194 @@
-# Inline exp and log, and the other primitives of formulas. A call into libm would stop a loop
-# from vectorising.
-#
-# A bare literal is a double and would widen float arithmetic, hence the casts to real.
+# exp and log of registers, and the other primitives of formulas.
 
-from libc.math cimport INFINITY, M_LN2, M_LOG2E, M_SQRT1_2, NAN, fabs, fabsf, fma, fmaf, sqrt, sqrtf
-
-cdef extern from "platform.h":
-    const bint FUSES_MULTIPLY_ADD
-
-cdef enum:
-    UPSCALE_BITS = 32  # an upscaled number is kept 2^32 times too large, further from underflow
+from libc.math cimport INFINITY, M_LN2, M_LOG2E, M_SQRT1_2, M_SQRT2, NAN
 
 
-cdef inline real magnitude(real x) noexcept nogil:
-    if real is float:
-        return fabsf(x)
-    else:
-        return fabs(x)
+cdef inline simd by_type(simd model, double of_floats, double of_doubles) noexcept nogil:
+    return like(model, of_floats if simd is floats else of_doubles)
 
 
-cdef inline real square_root(real x) noexcept nogil:
-    if real is float:
-        return sqrtf(x)
-    else:
-        return sqrt(x)
+cdef inline int mantissa_bits(simd _) noexcept nogil:
+    return 23 if simd is floats else 52
 
 
-cdef inline real multiply_add(real a, real b, real c) noexcept nogil:
-    """a * b + c, rounded once. It is a call into libm unless FUSES_MULTIPLY_ADD."""
-    if real is float:
-        return fmaf(a, b, c)
-    else:
-        return fma(a, b, c)
+cdef inline simd exponent_bias(simd model) noexcept nogil:
+    return by_type(model, 127, 1023)
 
 
-cdef inline real at_least(real x, real floor) noexcept nogil:
-    """max(x, floor), with a NaN x kept."""
-    return floor if x < floor else x
-
-
-cdef inline real times(real coefficient, real x) noexcept nogil:
-    """The product, where a zero coefficient cancels even an infinity or a NaN."""
-    cdef real product = coefficient * x
-    return <real>0 if coefficient == 0 else product
-
-
-cdef inline real nan_if_nan(real x, real result) noexcept nogil:
-    return result if x == x else x
-
-
-cdef inline real gap_below(real peak, real x) noexcept nogil:
-    """peak - x, which is 0 for the peak itself even if that is infinite."""
-    cdef real gap = peak - x
-    return <real>0 if x == peak else gap
-
-
-cdef inline real upscaled(real x) noexcept nogil:
-    return x * <real>(<uint64_t>1 << UPSCALE_BITS)
-
-
-cdef inline real downscaled(real x) noexcept nogil:
-    return x * (<real>1 / upscaled(<real>1))
-
-
-cdef inline real times_upscaled(real factor, real x) noexcept nogil:
-    """factor * downscaled(x), in an order that underflows only if the result does."""
-    cdef bint is_large = magnitude(factor) > 1
-    return (downscaled(factor if is_large else <real>1) * x) * (<real>1 if is_large else factor)
-
-
-cdef inline real expm1_near_zero(real x) noexcept nogil:
+cdef inline simd expm1_near_zero(simd x) noexcept nogil:
     """exp(x) - 1 for |x| <= log(2) / 2."""
     return exp_remainder(x) * (x * x) + x
 
 
-cdef inline real split_exp(real x, real* power, bint is_upscaled) noexcept nogil:
-    """The m, between -0.3 and 0.42, for which exp(x) = (1 + m) 2^n. Also stores 2^n."""
-    # Adding `shift` rounds x / log(2) to a whole n, and leaves n plus the exponent
-    # bias in the low bits. The high part of log(2) is short, so n times it is exact.
-    cdef real shift, ln2_high, ln2_low
-    if real is float:
-        shift, ln2_high, ln2_low = 1.5 * 2**23 + 127, 0.693145751953125, 1.4286068203094173e-06
-    else:
-        shift, ln2_high, ln2_low = 1.5 * 2.0**52 + 1023, 0.6931471805598903, 5.497923018708371e-14
-    if is_upscaled:
-        shift += <real><int>UPSCALE_BITS
-    cdef real shifted = x * <real>M_LOG2E + shift
-    cdef real n = shifted - shift
-    cdef real r = (x - n * ln2_high) - n * ln2_low
-    if is_upscaled and FUSES_MULTIPLY_ADD:
-        r = multiply_add(n, <real>-M_LN2, x)
-    if real is float:
-        power[0] = float_from(float_bits(shifted) << 23)
-    else:
-        power[0] = double_from(double_bits(shifted) << 52)
-    return expm1_near_zero(r)
+cdef inline simd less_logs_of_2(simd x, simd n) noexcept nogil:
+    """x - n log(2), for a whole n. The high part of log(2) is short, so n times it is exact."""
+    x -= n * by_type(x, 0.693145751953125, 0.6931471805598903)
+    return x - n * by_type(x, 1.4286068203094173e-06, 5.497923018708371e-14)
 
 
-cdef inline bint exp_underflows(real x, bint is_upscaled) noexcept nogil:
-    """Whether exp(x) is below the smallest normal number."""
-    cdef real reach = <int>UPSCALE_BITS * M_LN2 if is_upscaled else 0
-    if real is float:
-        return x < <float>-87.33654 - reach
-    else:
-        return x < -708.3964185322641 - reach
+cdef inline simd rounding_shift(simd model) noexcept nogil:
+    """Adding this rounds to a whole number, and leaves that in the low bits."""
+    return by_type(model, 1.5 * 2**23, 1.5 * 2.0**52)
 
 
-cdef inline real exp_up_to_zero(real x, bint is_upscaled) noexcept nogil:
-    cdef real power
-    cdef real m = split_exp(x, &power, is_upscaled)
+cdef inline simd split_exp(simd x, simd* power, int scale_bits) noexcept nogil:
+    """The m, between -0.3 and 0.42, for which exp(x) = (1 + m) 2^n. Stores 2^(n + scale_bits).
+
+    Where that would not be a normal number, it stores 0.
+    """
+    cdef simd bias = exponent_bias(x) + like(x, scale_bits), ln2 = like(x, M_LN2)
+    x = simd_at_least(x, -bias * ln2)
+    cdef simd shift = rounding_shift(x) + bias
+    cdef simd shifted = x * like(x, M_LOG2E) + shift
+    cdef simd n = shifted - shift
+    power[0] = from_bits(bits_of(shifted) << mantissa_bits(x))
+    if scale_bits and FUSES_MULTIPLY_ADD:
+        return expm1_near_zero(multiply_add(n, -ln2, x))
+    return expm1_near_zero(less_logs_of_2(x, n))
+
+
+cdef inline simd scaled_exp(simd x, int scale_bits) noexcept nogil:
+    cdef simd power
+    cdef simd m = split_exp(x, &power, scale_bits)
     # On its own, m * power would be flushed to 0 while it still counted.
-    cdef real result = (m + <real>1) * power
     if FUSES_MULTIPLY_ADD:
-        result = multiply_add(m, power, power)
-    return <real>0 if exp_underflows(x, is_upscaled) else result
+        return multiply_add(m, power, power)
+    return (m + 1) * power
 
 
-cdef inline real exp_nonpositive(real x) noexcept nogil:
+cdef inline simd exp_nonpositive(simd x) noexcept nogil:
     """exp(x) for x <= 0."""
-    return exp_up_to_zero(x, False)
+    return scaled_exp(x, 0)
 
 
-cdef inline real upscaled_exp(real x) noexcept nogil:
+cdef inline simd upscaled_exp(simd x) noexcept nogil:
     """upscaled(exp(x)) for x <= 0. It may err by 0.2 |x| eps, less than rounding x has cost."""
-    return exp_up_to_zero(x, True)
+    return scaled_exp(x, UPSCALE_BITS)
 
 
-cdef inline real expm1_nonpositive(real x) noexcept nogil:
-    """exp(x) - 1 for x <= 0. Beside exp_nonpositive(x), it costs three operations."""
-    cdef real power
-    cdef real m = split_exp(x, &power, False)
-    cdef real result = m * power + (power - <real>1)
-    return <real>-1 if exp_underflows(x, False) else result
+cdef inline simd expm1_nonpositive(simd x) noexcept nogil:
+    """exp(x) - 1 for x <= 0. Beside exp_nonpositive(x), it costs two operations."""
+    cdef simd power
+    cdef simd m = split_exp(x, &power, 0)
+    return m * power + (power - 1)
 
 
-cdef inline real exp_any(real x) noexcept nogil:
-    cdef real power, result, largest
-    cdef real mantissa = split_exp(x, &power, False) + <real>1
+cdef inline simd exp_any(simd x) noexcept nogil:
+    cdef simd power, n, one = like(x, 1)
+    if SPLITS_NUMBERS:
+        x = simd_at_most(simd_at_least(x, like(x, -1000)), like(x, 1000))
+        n = (x * like(x, M_LOG2E) + rounding_shift(x)) - rounding_shift(x)
+        return times_2_to(expm1_near_zero(less_logs_of_2(x, n)) + one, n)
+    cdef simd mantissa = split_exp(x, &power, 0) + one
     # The exponents are added, since 2^n by itself overflows a little before exp(x) does.
-    if real is float:
-        result = float_from(float_bits(mantissa) + (float_bits(power) - float_bits(1)))
-        largest = 88.72283
-    else:
-        result = double_from(double_bits(mantissa) + (double_bits(power) - double_bits(1)))
-        largest = 709.782712893384
-    cdef real beyond = x + <real>INFINITY  # which keeps a NaN
-    result = result if x <= largest else beyond
-    return <real>0 if exp_underflows(x, False) else result
+    cdef simd result = from_bits(bits_of(mantissa) + (bits_of(power) - bits_of(one)))
+    cdef simd beyond = x + like(x, INFINITY)  # which keeps a NaN
+    result = where(less_equal(x, by_type(x, 88.72283, 709.782712893384)), result, beyond)
+    return where(less(x, by_type(x, -87.33654, -708.3964185322641)), 0, result)
 
 
-cdef inline real tanh_any(real x) noexcept nogil:
-    cdef real twice = <real>-2 * magnitude(x)
-    cdef real negated = expm1_nonpositive(twice) * (<real>1 / (<real>1 + exp_nonpositive(twice)))
-    return negated if x < 0 else -negated
+cdef inline simd tanh_any(simd x) noexcept nogil:
+    cdef simd twice = like(x, -2) * simd_magnitude(x)
+    cdef simd negated = expm1_nonpositive(twice) * (like(x, 1) / (1 + exp_nonpositive(twice)))
+    return where(less(x, 0), negated, -negated)
 
 
-cdef inline real sech_squared(real x) noexcept nogil:
+cdef inline simd sech_squared(simd x) noexcept nogil:
     """1 - tanh(x)^2, without subtracting. Beside tanh_any(x), it costs three operations."""
-    cdef real e = exp_nonpositive(<real>-2 * magnitude(x))
-    cdef real inverse = <real>1 / (<real>1 + e)
-    return <real>4 * e * inverse * inverse
+    cdef simd e = exp_nonpositive(like(x, -2) * simd_magnitude(x))
+    cdef simd inverse = like(x, 1) / (1 + e)
+    return 4 * e * inverse * inverse
 
 
-cdef inline double log1p_by_atanh(double x, double s, double remainder) noexcept nogil:
+cdef inline doubles log1p_by_atanh(doubles x, doubles s, doubles remainder) noexcept nogil:
     # log1p(x) = 2 atanh(s) for s = x / (2 + x). Writing 2 s as x - s x keeps the
     # leading term free of the division's rounding.
     return x - s * (x - s * s * remainder)
 
 
-cdef inline real log1p_near_zero(real x) noexcept nogil:
+cdef inline simd log1p_near_zero(simd x) noexcept nogil:
     """log(1 + x) for 1 + x in [sqrt(1/2), sqrt(2)]."""
-    cdef double s
-    if real is float:
+    cdef simd s
+    if simd is floats:
         return x + x * x * log1p_remainder_near_zero(x)
     else:
         s = x / (2 + x)
         return log1p_by_atanh(x, s, atanh_remainder_near_zero(s * s))
 
 
-cdef inline real log1p_to_one(real x) noexcept nogil:
+cdef inline simd log1p_to_one(simd x) noexcept nogil:
     """log(1 + x) for x in [0, 1]."""
-    cdef double s
-    if real is float:
+    cdef simd s
+    if simd is floats:
         return x + x * x * log1p_remainder_to_one(x)
     else:
         s = x / (2 + x)
         return log1p_by_atanh(x, s, atanh_remainder_to_third(s * s))
 
 
-cdef inline real log1p_from_minus_half(real x) noexcept nogil:
+cdef inline simd log1p_from_minus_half(simd x) noexcept nogil:
     """log(1 + x) for x in [-1/2, 0]."""
-    if real is float:
+    if simd is floats:
         return x + x * x * log1p_remainder_from_minus_half(x)
     else:
         return log1p_to_one(x)  # whose atanh is odd
 
 
-cdef inline real nearest_log2(real x, real* inverse_power) noexcept nogil:
+cdef inline simd nearest_log2(simd x, simd* inverse_power) noexcept nogil:
     """The whole k that puts x / 2^k in [sqrt(1/2), sqrt(2)). Also stores 2^-k."""
-    cdef uint32_t field
-    cdef uint64_t wide_field
-    if real is float:
-        field = (float_bits(x) + (float_bits(1) - float_bits(M_SQRT1_2))) >> 23
-        inverse_power[0] = float_from((254U - field) << 23)
-        return <float>(<int32_t>field - 127)
-    else:
-        wide_field = (double_bits(x) + (double_bits(1) - double_bits(M_SQRT1_2))) >> 52
-        inverse_power[0] = double_from((2046U - wide_field) << 52)
-        # Only AVX-512 converts 64-bit integers, so the field goes into 2^52's low bits.
-        return double_from(double_bits(2.0**52) | wide_field) - (2.0**52 + 1023)
+    cdef simd one = like(x, 1), unit = by_type(x, 2**23, 2.0**52)
+    cdef simd raised = from_bits(bits_of(x) + (bits_of(one) - bits_of(like(x, M_SQRT1_2))))
+    cdef simd power = from_bits(bits_of(raised) & bits_of(like(x, -INFINITY)))
+    inverse_power[0] = from_bits(bits_of(one) + bits_of(one) - bits_of(power))
+    # Only AVX-512 converts 64-bit integers, so the exponent goes into the low bits of `unit`.
+    cdef simd biased = from_bits(bits_of(unit) | (bits_of(raised) >> mantissa_bits(x)))
+    return biased - (unit + exponent_bias(x))
 
 
-cdef inline real log_normal(real x, real log2_offset) noexcept nogil:
+cdef inline simd log_normal(simd x, simd log2_offset) noexcept nogil:
     """log(x * 2^log2_offset) for a normal x in (0, 2^126). A zero x counts as 2^-bias."""
-    cdef real inverse_power
-    cdef real k = nearest_log2(x, &inverse_power) + log2_offset
-    return k * <real>M_LN2 + log1p_near_zero(x * inverse_power - <real>1)
+    cdef simd inverse_power
+    cdef simd k = nearest_log2(x, &inverse_power) + log2_offset
+    return k * like(x, M_LN2) + log1p_near_zero(x * inverse_power - 1)
 
 
-cdef inline real log1p_finite(real x) noexcept nogil:
+cdef inline simd log1p_finite(simd x) noexcept nogil:
     """log(1 + x) for -1 < x < 2^126."""
-    cdef real inverse_power
-    cdef real k = nearest_log2(<real>1 + x, &inverse_power)
+    cdef simd inverse_power
+    cdef simd k = nearest_log2(1 + x, &inverse_power)
     # The reduced argument comes from x itself, not from the rounded 1 + x.
-    return k * <real>M_LN2 + log1p_near_zero(x * inverse_power + (inverse_power - <real>1))
+    return k * like(x, M_LN2) + log1p_near_zero(x * inverse_power + (inverse_power - 1))
 
 
-cdef inline real log_any(real x) noexcept nogil:
+cdef inline simd log_by_splitting(simd x) noexcept nogil:
+    cdef simd m = significand_of(x), k = exponent_of(x), root = like(x, M_SQRT2)
+    k, m = where(less(m, root), k, k + 1), where(less(m, root), m, m * like(x, 0.5))
+    return k * like(x, M_LN2) + log1p_near_zero(m - 1)
+
+
+cdef inline simd log_any(simd x) noexcept nogil:
+    if SPLITS_NUMBERS:
+        return log_by_splitting(x)
     # Scaling toward 1 brings subnormal and huge numbers into log_normal's range.
-    cdef real scale = <real>(2.0**60) if x < 1 else <real>(2.0**-60)
-    cdef real result = log_normal(x * scale, <real>-60 if x < 1 else <real>60)
-    result = x if x == <real>INFINITY else result
-    result = result if x > 0 else <real>NAN
-    return <real>-INFINITY if x == 0 else result
+    cdef simd scale = where(less(x, 1), like(x, 2.0**60), like(x, 2.0**-60))
+    cdef simd result = log_normal(x * scale, where(less(x, 1), like(x, -60), 60))
+    result = where(equal(x, like(x, INFINITY)), x, result)
+    result = where(greater(x, 0), result, like(x, NAN))
+    return where(equal(x, 0), like(x, -INFINITY), result)
 
 
-cdef inline real times_2_to_24(real x) noexcept nogil:
+cdef inline simd times_2_to_24(simd x) noexcept nogil:
     """Of x >= 0. The result is normal, or +0."""
-    return magnitude(x) * <real>(2**24)
+    return simd_magnitude(x) * like(x, 2**24)
 
 
-cdef inline real log_to_one(real x) noexcept nogil:
+cdef inline simd log_to_one(simd x) noexcept nogil:
     """log(x) for x in [0, 1]. Of 0 it is below -100."""
-    return log_normal(times_2_to_24(x), <real>-24)
+    if SPLITS_NUMBERS:
+        return log_by_splitting(x)
+    return log_normal(times_2_to_24(x), like(x, -24))
 
 
-cdef inline real power_to_one(real base, real exponent) noexcept nogil:
+cdef inline simd power_to_one(simd base, simd exponent) noexcept nogil:
     """For a base in [0, 1], and an exponent that is not negative."""
-    return exp_nonpositive(exponent * log_normal(base, <real>0))
+    return exp_nonpositive(exponent * log_normal(base, like(base, 0)))

@@ -1,12 +1,12 @@
 # Written by tools/fit_polynomials.py.
 
 
-cdef inline real exp_remainder(real x) noexcept nogil:
+cdef inline simd exp_remainder(simd x) noexcept nogil:
     """(exp(x) - 1 - x) / x^2 for |x| <= log(2) / 2."""
-    cdef real p, square = x * x
-    if real is float:
+    cdef simd p, square = x * x
+    if simd is floats:
         # Adds up to 0.03 eps.
-        p = <float>0.0013814559
+        p = like(x, 0.0013814559)
         p = p * square + (<float>0.008368735 * x + <float>0.04166839)
         p = p * square + (<float>0.16666521 * x + <float>0.49999994)
     else:
@@ -19,9 +19,9 @@ cdef inline real exp_remainder(real x) noexcept nogil:
     return p
 
 
-cdef inline float log1p_remainder_near_zero(float x) noexcept nogil:
+cdef inline floats log1p_remainder_near_zero(floats x) noexcept nogil:
     """(log1p(x) - x) / x^2 for 1 + x in [sqrt(1/2), sqrt(2)]."""
-    cdef float p, square = x * x
+    cdef floats p, square = x * x
     # Adds up to 0.25 eps.
     p = <float>0.0873675 * x + <float>-0.1430962
     p = p * square + (<float>0.1491825 * x + <float>-0.16570263)
@@ -30,9 +30,9 @@ cdef inline float log1p_remainder_near_zero(float x) noexcept nogil:
     return p
 
 
-cdef inline float log1p_remainder_to_one(float x) noexcept nogil:
+cdef inline floats log1p_remainder_to_one(floats x) noexcept nogil:
     """(log1p(x) - x) / x^2 for x in [0, 1]."""
-    cdef float p, square = x * x
+    cdef floats p, square = x * x
     # Adds up to 0.28 eps.
     p = <float>0.0053648325 * x + <float>-0.030065825
     p = p * square + (<float>0.0792046 * x + <float>-0.13753808)
@@ -42,9 +42,9 @@ cdef inline float log1p_remainder_to_one(float x) noexcept nogil:
     return p
 
 
-cdef inline float log1p_remainder_from_minus_half(float x) noexcept nogil:
+cdef inline floats log1p_remainder_from_minus_half(floats x) noexcept nogil:
     """(log1p(x) - x) / x^2 for x in [-1/2, 0]."""
-    cdef float p, square = x * x
+    cdef floats p, square = x * x
     # Adds up to 0.20 eps.
     p = <float>1.4145555 * x + <float>1.6396046
     p = p * square + (<float>1.208725 * x + <float>0.18095624)
@@ -53,20 +53,20 @@ cdef inline float log1p_remainder_from_minus_half(float x) noexcept nogil:
     return p
 
 
-cdef inline double atanh_remainder_near_zero(double x) noexcept nogil:
+cdef inline doubles atanh_remainder_near_zero(doubles x) noexcept nogil:
     """(2 atanh(s) - 2 s) / s^3 at x = s^2, for |s| <= 3 - 2 sqrt(2)."""
-    cdef double p, square = x * x
+    cdef doubles p, square = x * x
     # Adds up to 0.01 eps.
-    p = <double>0.14796621798990833
+    p = like(x, 0.14796621798990833)
     p = p * square + (<double>0.15313987024044629 * x + <double>0.18183566660488365)
     p = p * square + (<double>0.22222198531270707 * x + <double>0.2857142874276514)
     p = p * square + (<double>0.3999999999941313 * x + <double>0.6666666666666735)
     return p
 
 
-cdef inline double atanh_remainder_to_third(double x) noexcept nogil:
+cdef inline doubles atanh_remainder_to_third(doubles x) noexcept nogil:
     """(2 atanh(s) - 2 s) / s^3 at x = s^2, for |s| <= 1/3."""
-    cdef double p, square = x * x
+    cdef doubles p, square = x * x
     # Adds up to 0.01 eps.
     p = <double>0.17019378250624329 * x + <double>0.08339680227714324
     p = p * square + (<double>0.12106179800418965 * x + <double>0.13300962144946316)

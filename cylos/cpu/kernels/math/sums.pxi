@@ -2,13 +2,6 @@
 
 from libc.math cimport isfinite
 
-cdef extern from "platform.h" nogil:
-    void keep_stores(const void* address)
-
-cdef extern from "shuffles.h" nogil:
-    const bint FOLDS_IN_REGISTERS
-    float fold_floats(const float* vector, bint is_max)
-
 # A compensated sum: `carry` collects what each addition rounds away.
 ctypedef struct Sum:
     double total, carry
@@ -17,6 +10,13 @@ ctypedef struct Sum:
 cdef inline void add_compensated(real* total, real* carry, real x) noexcept nogil:
     cdef real rounded = total[0] + x
     cdef real taken = rounded - total[0]
+    carry[0] += (total[0] - (rounded - taken)) + (x - taken)
+    total[0] = rounded
+
+
+cdef inline void simd_add_compensated(simd* total, simd* carry, simd x) noexcept nogil:
+    cdef simd rounded = total[0] + x
+    cdef simd taken = rounded - total[0]
     carry[0] += (total[0] - (rounded - taken)) + (x - taken)
     total[0] = rounded
 
@@ -35,6 +35,10 @@ cdef inline real settle(real total, real carry) noexcept nogil:
     return corrected if carry == carry else total
 
 
+cdef inline simd simd_settle(simd total, simd carry) noexcept nogil:
+    return where(equal(carry, carry), total + carry, total)
+
+
 cdef inline void add(Sum* running, double x) noexcept nogil:
     add_compensated(&running.total, &running.carry, x)
 
@@ -43,25 +47,21 @@ cdef inline double total_of(const Sum* running) noexcept nogil:
     return settle(running.total, running.carry)
 
 
-cdef inline void add_upper_half(real* vector, int half) noexcept nogil:
-    cdef int i
-    for i in range(half):
-        vector[i] += vector[half + i]
-    keep_stores(vector)
+cdef inline simd sum_of_registers(const simd* vector) noexcept nogil:
+    """A vector's, pairwise."""
+    cdef simd[LANES] sums
+    cdef index count = LANES * lane_size(vector) // REGISTER_BYTES, i
+    for i in range(count):
+        sums[i] = vector[i]
+    while count > 1:
+        count //= 2
+        for i in range(count):
+            sums[i] += sums[count + i]
+    return sums[0]
 
 
-cdef inline real fold_sum(const real* lanes) noexcept nogil:
-    """The pairwise sum of a vector."""
-    cdef real[16] vector
-    cdef int i
-    if real is float and FOLDS_IN_REGISTERS:
-        return fold_floats(<const float*>lanes, False)
-    for i in range(16):
-        vector[i] = (lanes[i] + lanes[32 + i]) + (lanes[16 + i] + lanes[48 + i])
-    keep_stores(vector)
-    add_upper_half(&vector[0], 8)
-    add_upper_half(&vector[0], 4)
-    return (vector[0] + vector[2]) + (vector[1] + vector[3])
+cdef inline real fold_sum(const real* vector) noexcept nogil:
+    return sum_of_lanes(sum_of_registers(registers(vector)))
 
 
 cdef inline real sum_in_lanes(const real* values, index count) noexcept nogil:
@@ -89,7 +89,7 @@ cdef void add_all(Sum* running, const real* values, index count) noexcept nogil:
     cdef real subtotal
     cdef index i
     if count > 16:
-        subtotal = sum_in_lanes(values, count)
+        subtotal = fold_sum(values) if count == LANES else sum_in_lanes(values, count)
         if isfinite(subtotal):  # what overflows a float may still fit a double
             add(running, subtotal)
             return

@@ -72,10 +72,9 @@ cdef real margin_row(
 
 cdef void run_margin_rows(const Job* job, Task* task, real* table) noexcept nogil:
     cdef index start = task.start, count, r
-    fill(table + ROW_SCALE, LANES, <real>0)
     while start < task.stop:
         count = min(<index>LANES, task.stop - start)
-        read_row_weights(job, start, count, table)
+        read_row_weights(job, start, count, table, start == task.start)
         for r in range(count):
             table[ROW_VALUE + r] = margin_row(job, task, start + r, table + r, table + TABLE_SIZE)
         if has(job, VALUE):

@@ -60,7 +60,7 @@ static inline void prefetch_to_l2(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 2);
 }
 
-/* Stores that must happen are what GCC builds straight-line vector code around. */
+/* Make the compiler finish its stores, and read memory afresh. */
 static inline void keep_stores(const void *address) { __asm__("" : : "r"(address) : "memory"); }
 
 /* These convert as many whole registers as the hardware can, and return the elements done. */

@@ -18,32 +18,6 @@ static inline void gather_vector(
         else ((double *)vector)[i] = ((const double *)table)[indices[i]];
 }
 
-#if defined(__AVX2__)
-#define FOLDS_IN_REGISTERS 1
-#define COMBINE(width, a, b) (is_max ? _mm##width##_max_ps(a, b) : _mm##width##_add_ps(a, b))
-
-/* The pairwise sum, or the maximum, of 64 floats. A compiler would go through memory. */
-static inline float fold_floats(const float *vector, int is_max) {
-#if defined(__AVX512F__)
-    __m512 a = COMBINE(512, _mm512_loadu_ps(vector), _mm512_loadu_ps(vector + 32));
-    __m512 b = COMBINE(512, _mm512_loadu_ps(vector + 16), _mm512_loadu_ps(vector + 48));
-    a = COMBINE(512, a, b);
-    __m256 eight = COMBINE(256, _mm512_castps512_ps256(a), _mm512_extractf32x8_ps(a, 1));
-#else
-    __m256 v[4];
-    for (int k = 0; k < 4; k++)
-        v[k] = COMBINE(256, _mm256_loadu_ps(vector + 8 * k), _mm256_loadu_ps(vector + 8 * k + 32));
-    __m256 eight = COMBINE(256, COMBINE(256, v[0], v[2]), COMBINE(256, v[1], v[3]));
-#endif
-    __m128 four = COMBINE(, _mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
-    __m128 two = COMBINE(, four, _mm_movehl_ps(four, four));
-    return _mm_cvtss_f32(COMBINE(, two, _mm_movehdup_ps(two)));
-}
-#else
-#define FOLDS_IN_REGISTERS 0
-static inline float fold_floats(const float *vector, int is_max) { return 0; }
-#endif
-
 /* A register of floats as 128-bit quarters or halves, each of which is four rows from the last. */
 #if defined(__AVX512F__)
 typedef __m512 Quads;

@@ -29,7 +29,7 @@ cdef void add_label_weights(const Job* job, Task* task, real* table) noexcept no
         return
     while start < task.stop:
         count = min(<index>LANES, task.stop - start)
-        read_row_weights(job, start, count, table)
+        read_row_weights(job, start, count, table, start == task.start)
         read_labels(job, task, start, count, table, labels, False)
         read_label_weights(job, start, count, labels, table)
         for r in range(count):

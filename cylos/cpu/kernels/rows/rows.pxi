@@ -4,26 +4,34 @@ from libc.math cimport NAN
 from libc.stdint cimport INT32_MAX
 from libc.stdlib cimport llabs
 
+cdef extern from "platform.h" nogil:
+    void keep_stores(const void* address)
+
 cdef extern from "shuffles.h" nogil:
     void gather_vector(const void* table, const int* indices, void* vector, size_t itemsize)
 
-# Offsets of the vectors in a batch's table. Each vector has one figure per row.
+# Offsets of the columns in a batch's table, each with a figure for every row. A tile's rows
+# may start anywhere in it, and their last register may run over into rows that come later.
 cdef enum:
-    ROW_WEIGHT = 0 * LANES  # 0 for a masked row, NaN for one with a bad label
-    ROW_SCALE = 1 * LANES  # its first factor: see scales.pxi
-    LABEL_WEIGHT = 2 * LANES
-    ROW_VALUE = 3 * LANES  # what it adds to its group's value
-    ROW_FACTOR = 4 * LANES
+    COLUMN = LANES + 16
+    ROW_WEIGHT = 0 * COLUMN  # 0 for a masked row, NaN for one with a bad label
+    ROW_SCALE = 1 * COLUMN  # its first factor: see scales.pxi
+    SCALE_REST = 2 * COLUMN
+    LABEL = 3 * COLUMN  # rounded, so only good for comparing with small numbers
+    LABEL_WEIGHT = 4 * COLUMN
+    ROW_VALUE = 5 * COLUMN  # what it adds to its group's value
+    ROW_FACTOR = 6 * COLUMN
     # The statistics of a row, or of one segment of it:
-    PEAK = 5 * LANES
-    OTHER_EXPS = 6 * LANES
-    COEF_SUM = 7 * LANES
-    GAP_SUM = 8 * LANES
+    PEAK = 7 * COLUMN
+    OTHER_EXPS = 8 * COLUMN
+    COEF_SUM = 9 * COLUMN
+    GAP_SUM = 10 * COLUMN
     STATISTICS = 4
-    LSE_GRAD = 9 * LANES
-    HIDDEN = 10 * LANES  # the label's exponential, where the tile has a 0 for it
-    SCALE_REST = 11 * LANES
-    TABLE_SIZE = 12 * LANES
+    LSE_GRAD = 11 * COLUMN
+    HIDDEN = 12 * COLUMN  # the label's exponential, where the tile has a 0 for it
+    AT_LABEL = 13 * COLUMN  # what pick_labels finds, or subtract_at_labels takes
+    HAS_LABEL = 14 * COLUMN  # 1 if it is in the tile, or else 0
+    TABLE_SIZE = 15 * COLUMN
 
 cdef enum:
     NO_LABEL = -1
@@ -33,6 +41,10 @@ cdef enum:
 ctypedef struct Ids:
     uint64_t classes
     int64_t special, special_means
+
+
+cdef inline simd* column(const simd* table, index offset) noexcept nogil:
+    return registers(lanes_of(table) + offset)
 
 
 cdef inline Ids ids_of(const Job* job) noexcept nogil:
@@ -47,10 +59,17 @@ cdef inline int64_t checked_label(Ids ids, int64_t given) noexcept nogil:
 
 
 cdef inline void read_row_weights(
-    const Job* job, index start, index count, real* table
+    const Job* job, index start, index count, real* table, bint is_first
 ) noexcept nogil:
-    gather(operand_in(job, SAMPLE_WEIGHT), start, count, table + ROW_WEIGHT)
-    if job.has_derivatives:
+    """A table's first batch is its largest, and leaves there what all have in common."""
+    if is_first:
+        fill(table, TABLE_SIZE, <real>0)
+        fill(table + LABEL_WEIGHT, LANES, <real>1)
+    if has(job, SAMPLE_WEIGHT):
+        gather(operand_in(job, SAMPLE_WEIGHT), start, count, table + ROW_WEIGHT)
+    else:
+        fill(table + ROW_WEIGHT, LANES, <real>1)
+    if job.has_derivatives and (is_first or not has_uniform_scale(job)):
         fill(table + SCALE_REST, LANES, <real>1)
         if gather_grad_scales(job, start, count, table + ROW_SCALE):
             apply_rests(job, start, count, table + SCALE_REST)
@@ -87,8 +106,10 @@ cdef void read_labels(
             label = labels[r]
             labels[r] = NO_LABEL if table[ROW_WEIGHT + r] == 0 else label
     for r in range(LANES):
+        table[LABEL + r] = <int>min(labels[r], <int64_t>INT32_MAX)
+    for r in range(LANES):
         weight = table[ROW_WEIGHT + r]
-        table[ROW_WEIGHT + r] = <real>0 if labels[r] == NO_LABEL else weight
+        table[ROW_WEIGHT + r] = <real>0 if table[LABEL + r] == <int>NO_LABEL else weight
     for r in range(count if faults else 0):
         if labels[r] == BAD_LABEL:
             report(task, TARGET, (start + r) * job.classes)
@@ -145,9 +166,9 @@ cdef void read_label_weights(
     cdef real[LANES] found
     cdef int[LANES] places
     cdef index r
-    fill(table + LABEL_WEIGHT, LANES, <real>1)
     if weight.data == NULL:
         return
+    fill(table + LABEL_WEIGHT, LANES, <real>1)
     cdef bint is_array = holds(weight, table) and weight.layout.class_stride == sizeof(real)
     if not (is_array and is_uniform(weight) and job.classes <= INT32_MAX):
         read_at_labels(weight, start, count, labels, table + LABEL_WEIGHT)

@@ -2,9 +2,6 @@
 
 from libc.math cimport INFINITY
 
-cdef extern from "platform.h":
-    const int REGISTER_BYTES
-
 
 cdef inline bint has_class(const Tile* tile, int64_t label) noexcept nogil:
     return <size_t>(label - tile.first_class) < <size_t>tile.classes
@@ -24,59 +21,63 @@ cdef inline void find_vectors(
         vectors[place % LANES] = place // LANES
 
 
-cdef inline real* at_label(
-    const Tile* tile, const int64_t* labels, index row, real* values
-) noexcept nogil:
+cdef inline index place_of_label(const Tile* tile, const int64_t* labels, index row) noexcept nogil:
     cdef index place = labels[row] - tile.first_class
-    return values + (place * LANES + row if tile.across else row * tile.vectors * LANES + place)
+    return place * LANES + row if tile.across else row * tile.vectors * LANES + place
 
 
-cdef inline bint compares_vectors(const Tile* tile) noexcept nogil:
-    """Whether comparing every vector with the labels is faster than visiting each label."""
-    return tile.across and tile.vectors <= REGISTER_BYTES // 2
+cdef inline bint compares_classes(const Tile* tile) noexcept nogil:
+    """Whether comparing every class with the labels is faster than visiting each label."""
+    return tile.across and tile.first_class == 0 and tile.classes <= REGISTER_BYTES // 2
 
 
 cdef inline void pick_labels(
-    const Tile* tile, const int64_t* labels, real* values, real* picked, bint hides
+    const Tile* tile, const int64_t* labels, simd* values, simd* table, bint hides
 ) noexcept nogil:
-    """Read each row's value at its label, or -inf if the tile lacks it. Hiding leaves -inf."""
-    cdef real[LANES] vectors, found
-    cdef real x, nothing = -INFINITY
-    cdef int vector, i
-    if not compares_vectors(tile):
-        for i in range(<int>tile.rows):
-            picked[i] = nothing
-            if has_class(tile, labels[i]):
-                picked[i] = at_label(tile, labels, i, values)[0]
+    """Fill in AT_LABEL and HAS_LABEL. Hiding leaves -inf, which a missing label gives too."""
+    cdef Strips strips = strips_of(tile, values)
+    cdef simd nothing = like(values[0], -INFINITY), label, here, found, x
+    cdef index r, strip, k, at
+    if not compares_classes(tile):
+        for r in range(tile.rows):
+            lanes_of(table)[AT_LABEL + r] = -INFINITY
+            lanes_of(table)[HAS_LABEL + r] = has_class(tile, labels[r])
+            if has_class(tile, labels[r]):
+                at = place_of_label(tile, labels, r)
+                lanes_of(table)[AT_LABEL + r] = lanes_of(values)[at]
                 if hides:
-                    at_label(tile, labels, i, values)[0] = nothing
+                    lanes_of(values)[at] = -INFINITY
         return
-    find_vectors(tile, labels, &vectors[0])
-    fill(&found[0], LANES, nothing)
-    for vector in range(<int>tile.vectors):
-        for i in range(LANES):
-            x = values[<index>vector * LANES + i]
-            found[i] = x if vectors[i] == vector else found[i]
+    for strip in range(strips.count):
+        label, here, found = column(table, LABEL)[strip], like(nothing, 0), nothing
+        for k in range(strips.length):
+            at = strip + k * strips.step
+            x = load_once(values + at)
+            found = where(equal(label, here), x, found)
             if hides:
-                values[<index>vector * LANES + i] = nothing if vectors[i] == vector else x
-    to_lanes(tile, &found[0], picked)
+                values[at] = where(equal(label, here), nothing, x)
+            here += 1
+        column(table, AT_LABEL)[strip] = found
+        found = where(greater_equal(label, 0) & less(label, here), like(label, 1), 0)
+        column(table, HAS_LABEL)[strip] = found
 
 
 cdef void subtract_at_labels(
-    const Tile* tile, const int64_t* labels, real* values, const real* amounts
+    const Tile* tile, const int64_t* labels, simd* values, const simd* table
 ) noexcept nogil:
-    cdef real[LANES] vectors, amount
-    cdef real x, changed
-    cdef int vector, i
-    if not compares_vectors(tile):
-        for i in range(<int>tile.rows):
-            if has_class(tile, labels[i]):
-                at_label(tile, labels, i, values)[0] -= amounts[i]
+    """Subtract each row's AT_LABEL."""
+    cdef Strips strips = strips_of(tile, values)
+    cdef simd label, here, amount
+    cdef index r, strip, k, at
+    if not compares_classes(tile):
+        for r in range(tile.rows):
+            if has_class(tile, labels[r]):
+                lanes_of(values)[place_of_label(tile, labels, r)] -= lanes_of(table)[AT_LABEL + r]
         return
-    find_vectors(tile, labels, &vectors[0])
-    to_lanes(tile, amounts, &amount[0])
-    for vector in range(<int>tile.vectors):
-        for i in range(LANES):
-            x = values[<index>vector * LANES + i]
-            changed = x - amount[i]
-            values[<index>vector * LANES + i] = changed if vectors[i] == vector else x
+    for strip in range(strips.count):
+        label, amount = column(table, LABEL)[strip], column(table, AT_LABEL)[strip]
+        here = like(label, 0)
+        for k in range(strips.length):
+            at = strip + k * strips.step
+            values[at] -= where(equal(label, here), amount, 0)
+            here += 1

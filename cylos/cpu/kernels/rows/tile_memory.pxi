@@ -89,8 +89,19 @@ cdef void load_tile(
         buffer += tile.vectors * LANES
 
 
+cdef inline Lookahead from_register(
+    Lookahead ahead, index first, index step, const real* like
+) noexcept nogil:
+    """From a tile's lookahead, one for a loop that takes every step-th register from `first`."""
+    cdef size_t per_vector = registers_for(LANES, like)
+    cdef index size = min(<size_t>llabs(ahead.pitch) // per_vector, <size_t>REGISTER_BYTES)
+    return Lookahead(ahead.address + first * size, ahead.pitch * step // <index>per_vector)
+
+
 cdef Lookahead lookahead_at_tile(const Operand* operand, const Tile* tile) noexcept nogil:
     if operand.data == NULL or tile.rows <= 0:
+        return no_lookahead(operand)
+    if operand.is_streamed and not tile.across and operand.layout.itemsize > 2:
         return no_lookahead(operand)
     cdef Patch patch = tile_patch(operand, tile, 0)
     cdef index itemsize = operand.layout.itemsize, size = LANES * itemsize

@@ -15,138 +15,166 @@ cdef void store_across(const Operand* operand, const Tile* part, real* buffer) n
         row += patch.length
 
 
-cdef inline void finish_vectors(
-    const real* values,
-    index count,
-    const real* first,
-    const real* second,
-    bint subtracts,
-    Unaliased into,
-    index pitch,
+# The last step: multiply by `first`, or else subtract `first` and then `second`. Each has a
+# figure for every row.
+ctypedef struct Finish:
+    const void* first
+    const void* second
+    bint subtracts
+
+
+cdef inline simd finished(simd x, simd first, simd second, bint subtracts) noexcept nogil:
+    return (x - first) - second if subtracts else simd_times(first, x)
+
+
+cdef inline void store_or_stream(simd* into, simd x, bint streams) noexcept nogil:
+    if streams:
+        stream(into, x)
+    else:
+        into[0] = x
+
+
+cdef inline void finish_run(
+    simd a, simd b, bint subtracts, const simd* values, index count, simd* into, bint streams
 ) noexcept nogil:
-    """Multiply each lane by `first`, or subtract `first` and then `second` from it."""
-    cdef real x
-    cdef index vector, i
-    for vector in range(count):
-        for i in range(LANES):
-            x = values[vector * LANES + i]
-            x = (x - first[i]) - second[i] if subtracts else times(first[i], x)
-            (<real*>into)[vector * pitch + i] = x
+    cdef index k
+    if subtracts:
+        for k in range(count):
+            store_or_stream(into + k, finished(values[k], a, b, True), streams)
+    elif first_lane(a) == 0:
+        for k in range(count):
+            store_or_stream(into + k, like(a, 0), streams)
+    else:
+        for k in range(count):
+            store_or_stream(into + k, a * values[k], streams)
+
+
+cdef inline void finish_in_row(
+    index row, Finish finish, const real* values, index count, real* into, bint streams
+) noexcept nogil:
+    """`count` registers of it."""
+    cdef real a = (<const real*>finish.first)[row], b = (<const real*>finish.second)[row]
+    cdef bint subtracts = finish.subtracts
+    finish_run(splat(a), splat(b), subtracts, registers(values), count, registers(into), streams)
 
 
 cdef inline void finish_dense_row(
-    const real* values,
-    index classes,
-    const real* first,
-    const real* second,
-    bint subtracts,
-    real* row,
+    index row, Finish finish, const real* values, index classes, real* into, bint streams
 ) noexcept nogil:
     """A store that straddles two cache lines is slow, so only the row's two ends may."""
-    cdef index head = (-<uintptr_t>row) % CACHE_LINE // sizeof(real), last = classes - LANES
-    cdef index vectors = (classes - head) // LANES
+    cdef index width = width_of(into), head = (-<uintptr_t>into) % REGISTER_BYTES // sizeof(real)
+    cdef index count = (classes - head) // width, last = classes - width
     if head != 0:
-        finish_vectors(values, 1, first, second, subtracts, row, 0)
-    finish_vectors(values + head, vectors, first, second, subtracts, row + head, LANES)
-    if head + vectors * LANES < classes:
-        finish_vectors(values + last, 1, first, second, subtracts, row + last, 0)
+        finish_in_row(row, finish, values, 1, into, False)
+    finish_in_row(row, finish, values + head, count, into + head, streams)
+    if head + count * width < classes:
+        finish_in_row(row, finish, values + last, 1, into + last, False)
+
+
+cdef inline void finish_vectors(
+    const Tile* tile, Finish finish, const simd* values, simd* into, index pitch
+) noexcept nogil:
+    """Of a tile across rows, to vectors that are `pitch` lanes apart."""
+    cdef index per_vector = registers_for(LANES, lanes_of(values)), _vector, k
+    cdef simd[LANES] first, second
+    for k in range(per_vector):
+        first[k], second[k] = (<const simd*>finish.first)[k], (<const simd*>finish.second)[k]
+    for _vector in range(tile.vectors):
+        for k in range(per_vector):
+            into[k] = finished(values[k], first[k], second[k], finish.subtracts)
+        values, into = values + per_vector, registers(lanes_of(into) + pitch)
 
 
 cdef inline void finish_across(
-    const Operand* operand,
-    const Tile* tile,
-    const real* values,
-    const real* first,
-    const real* second,
-    bint subtracts,
+    const Operand* operand, const Tile* tile, Finish finish, const real* values
 ) noexcept nogil:
     cdef real[BLOCK] done
-    cdef index block, vector, pitch
+    cdef index block, pitch
     cdef real* vectors = vectors_in_place(operand, tile, &pitch, values)
     cdef Tile part
     if vectors != NULL:
-        finish_vectors(values, tile.vectors, first, second, subtracts, vectors, pitch)
+        finish_vectors(tile, finish, registers(values), registers(vectors), pitch)
         return
     for block in range(ceil_div(tile.vectors, BLOCK_VECTORS)):
-        vector = block * BLOCK_VECTORS
-        part = part_of(tile, vector)
-        finish_vectors(
-            values + vector * LANES, part.vectors, first, second, subtracts, &done[0], LANES
-        )
+        part = part_of(tile, block * BLOCK_VECTORS)
+        finish_vectors(&part, finish, registers(values), registers(&done[0]), LANES)
+        values += BLOCK
         store_across(operand, &part, &done[0])
 
 
-cdef inline void finish_tile(
+cdef inline void store_classes(
     const Operand* operand,
-    const Tile* tile,
+    char* array,
+    index row,
+    Finish finish,
     const real* values,
-    const real* firsts,
-    const real* seconds,
-    bint subtracts,
+    index first,
+    index stop,
 ) noexcept nogil:
-    cdef real[LANES] first, second
+    """Some of a row. `array` and `values` are at the class from which `first` and `stop` count."""
     cdef real[BLOCK] done
-    cdef Patch rows = no_rows(), patch
-    cdef index block, run, at, vectors
-    cdef char* row
-    for run in range(runs_in(tile)):
-        to_lanes(tile, firsts + run, &first[0])
-        to_lanes(tile, seconds + run, &second[0])
-        if tile.across:
-            finish_across(operand, tile, values, &first[0], &second[0], subtracts)
-            return
-        row = row_after(operand, &rows, tile.row + run)
-        if has_rows_in_place(operand, tile, values):
-            row += tile.first_class * sizeof(real)
-            finish_dense_row(values, tile.classes, &first[0], &second[0], subtracts, <real*>row)
-        else:
-            for block in range(ceil_div(tile.classes, BLOCK)):
-                at = block * BLOCK
-                patch = classes_at(operand, tile, row, at, BLOCK)
-                vectors = ceil_div(patch.length, LANES)
-                finish_vectors(
-                    values + at, vectors, &first[0], &second[0], subtracts, &done[0], LANES
-                )
-                write_patch(operand.layout.dtype, &patch, &done[0])
+    cdef index stride = operand.layout.class_stride, count = stop - first
+    cdef Patch patch = Patch(array + first * stride, 0, stride, 1, 0, 0)
+    values += first
+    if holds(operand, values) and stride == sizeof(real) and count >= width_of(values):
+        finish_dense_row(row, finish, values, count, <real*>patch.data, operand.is_streamed)
+        return
+    while count > 0:
+        patch.length = min(count, <index>BLOCK)
+        finish_in_row(row, finish, values, registers_for(patch.length, values), &done[0], False)
+        write_patch(operand.layout.dtype, &patch, &done[0])
+        patch.data, values, count = patch.data + BLOCK * stride, values + BLOCK, count - BLOCK
+
+
+cdef void store_tile(
+    const Operand* operand, const Tile* tile, Finish finish, const real* values
+) noexcept nogil:
+    cdef Patch rows = no_rows()
+    cdef index offset = tile.first_class * operand.layout.class_stride, row
+    cdef char* array
+    if tile.across:
+        finish_across(operand, tile, finish, values)
+        return
+    for row in range(tile.rows):
+        array = row_after(operand, &rows, tile.row + row) + offset
+        store_classes(operand, array, row, finish, values, 0, tile.classes)
         values += tile.vectors * LANES
 
 
-cdef void store_scaled(
+cdef inline void store_scaled(
     const Operand* operand, const Tile* tile, const real* values, const real* factors
 ) noexcept nogil:
     """Write the tile, each row times its factor. A zero factor gives zeros."""
-    finish_tile(operand, tile, values, factors, factors, False)
+    store_tile(operand, tile, Finish(factors, factors, False), values)
 
 
-cdef void multiply_rows(const Tile* tile, real* values, const real* factors) noexcept nogil:
-    cdef real[LANES] of_lanes
-    cdef index run, _vector, i
-    for run in range(runs_in(tile)):
-        to_lanes(tile, factors + run, &of_lanes[0])
-        for _vector in range(tile.vectors):
-            for i in range(LANES):
-                values[i] = times(of_lanes[i], values[i])
-            values += LANES
+cdef void multiply_rows(const Tile* tile, simd* values, const simd* factors) noexcept nogil:
+    cdef Strips strips = strips_of(tile, values)
+    cdef index strip, k, at
+    for strip in range(strips.count):
+        for k in range(strips.length):
+            at = strip * strips.pitch + k * strips.step
+            values[at] = simd_times(of_strip(tile, factors, strip), values[at])
 
 
-cdef void store_derivatives(
-    const Operand* operand, const Tile* tile, real* values, const real* table
+cdef inline Finish finish_derivatives(
+    const Tile* tile, real* values, const real* table
 ) noexcept nogil:
-    """Write the tile, each row times its factor and then the rest of its scale."""
+    """Each row is multiplied by its factor and then by the rest of its scale."""
     cdef int is_split = 0
     cdef index r
     for r in range(tile.rows):
         is_split |= table[SCALE_REST + r] != 1
     if is_split:
-        multiply_rows(tile, values, table + ROW_FACTOR)
-    store_scaled(operand, tile, values, table + (SCALE_REST if is_split else ROW_FACTOR))
+        multiply_rows(tile, registers(values), registers(table + ROW_FACTOR))
+    table += SCALE_REST if is_split else ROW_FACTOR
+    return Finish(table, table, False)
 
 
-cdef void store_less(
-    const Operand* operand, const Tile* tile, const real* values, const real* a, const real* b
+cdef void store_derivatives(
+    const Operand* operand, const Tile* tile, real* values, const real* table
 ) noexcept nogil:
-    """Write the tile, each row less its `a` and then less its `b`."""
-    finish_tile(operand, tile, values, a, b, True)
+    store_tile(operand, tile, finish_derivatives(tile, values, table), values)
 
 
 cdef void clear_tile(const Operand* operand, const Tile* tile) noexcept nogil:

@@ -4,13 +4,18 @@
 # each row. It suits wide rows. A tile *across* rows is one run, and gives each lane a row and
 # each vector a class. It suits strided classes, and few classes, which are transposed as they
 # are read. The same vector loops serve both. A row too long for one tile is split into segments.
+#
+# The hot loops go by *strips*: all of a tile's registers that hold the same rows. Along rows a
+# strip is one row, and across them it is as many as a register has lanes.
 
 from libc.stdlib cimport llabs
 
 cdef enum:
-    TILE_BYTES = 8192  # rows share a tile, and its fixed costs, while it fits the L1 cache
+    TILE_BYTES = 16384  # rows share a tile, and its fixed costs, while it fits the L1 cache
     WIDE_ROW = 80  # from here on, a row's fixed costs are less than those of transposing it
     FEW_ROWS = 8
+    RUN = 8  # registers that are copied at once
+    PLAIN_RUN = 8  # plain additions, before a compensated one takes their sum
     SEGMENT_ACROSS = 1024  # classes
     SEGMENT_ALONG = 16384
     LONGEST_OF_FEW = 1 << 16  # longer rows repay the rounds that divide them among every core
@@ -26,6 +31,11 @@ ctypedef struct Tile:
     index row, rows
     index first_class, classes
     index vectors  # in each run
+
+# Distances are in registers.
+ctypedef struct Strips:
+    index count, pitch
+    index length, step  # of each
 
 
 cdef Tiling choose_tiling(const Job* job) noexcept nogil:
@@ -93,6 +103,36 @@ cdef inline Tile part_of(const Tile* tile, index vector) noexcept nogil:
     part.first_class += vector * per_vector
     part.classes = min(part.vectors * per_vector, tile.classes - vector * per_vector)
     return part
+
+
+cdef inline index registers_for(index count, const real* like) noexcept nogil:
+    return ceil_div(count, width_of(like))
+
+
+cdef inline index table_registers(const Tile* tile, const simd* table) noexcept nogil:
+    """Those that hold the tile's rows in each column."""
+    return registers_for(tile.rows, lanes_of(table))
+
+
+cdef inline Strips strips_of(const Tile* tile, const simd* like) noexcept nogil:
+    cdef index per_vector = registers_for(LANES, lanes_of(like)), length = tile.vectors * per_vector
+    if tile.across:
+        return Strips(table_registers(tile, like), 1, tile.vectors, per_vector)
+    return Strips(tile.rows, length, length, 1)
+
+
+cdef inline simd of_strip(const Tile* tile, const simd* per_row, index strip) noexcept nogil:
+    """Give each lane the figure of the row that it holds."""
+    if tile.across:
+        return per_row[strip]
+    return splat(lanes_of(per_row)[strip])
+
+
+cdef inline void store_sums(const Tile* tile, simd* per_row, index strip, simd sums) noexcept nogil:
+    if tile.across:
+        per_row[strip] = sums
+    else:
+        lanes_of(per_row)[strip] = sum_of_lanes(sums)
 
 
 cdef inline void to_lanes(const Tile* tile, const real* per_row, real* vector) noexcept nogil:

@@ -1,0 +1,104 @@
+# Registers. Cython takes them for single numbers, and C applies their operators lane by lane.
+#
+# A comparison gives a mask, which only `where` may take. A constant that is not exact as a float,
+# or that is a function's argument, goes through `like`.
+
+from libc.stdint cimport uint32_t, uint64_t
+
+# Each has a C name of its own for either type, so Cython overloads them, if with a warning.
+cdef extern from "simd.h" nogil:
+    const index REGISTER_BYTES
+    void finish_streams()
+    const bint FUSES_MULTIPLY_ADD
+    const bint SPLITS_NUMBERS
+
+    # Of a register of either type, with another or with a number.
+    bint less(double a, double b)
+    bint less_equal(double a, double b)
+    bint greater(double a, double b)
+    bint greater_equal(double a, double b)
+    bint equal(double a, double b)
+    bint not_equal(double a, double b)
+
+    ctypedef float floats
+    ctypedef uint32_t floats_bits
+    floats* registers "as_floats"(const float* address)
+    float* lanes_of "lanes_of_floats"(const floats* address)
+    floats load_once "load_floats"(const floats* address)  # not again for each use
+    floats splat "splat_floats"(float x)
+    floats like "like_floats"(floats model, double x)
+    floats_bits bits_of "bits_of_floats"(floats x)
+    floats from_bits "floats_from"(floats_bits bits)
+    floats where "where_floats"(bint mask, floats a, floats b)
+    floats simd_at_least "at_least_floats"(floats x, floats floor)  # a NaN x is kept
+    floats simd_at_most "at_most_floats"(floats x, floats ceiling)
+    floats significand_of "significand_floats"(floats x)
+    floats exponent_of "exponent_floats"(floats x)
+    floats times_2_to "times_2_to_floats"(floats x, floats n)
+    floats square_root "square_root_floats"(floats x)
+    floats multiply_add "multiply_add_floats"(floats a, floats b, floats c)  # rounded once
+    float first_lane "first_of_floats"(floats x)
+    float sum_of_lanes "sum_of_floats"(floats x)  # pairwise
+    float max_of_lanes "max_of_floats"(floats x)
+    void stream "stream_floats"(floats* address, floats x)
+
+    ctypedef double doubles
+    ctypedef uint64_t doubles_bits
+    doubles* registers "as_doubles"(const double* address)
+    double* lanes_of "lanes_of_doubles"(const doubles* address)
+    doubles load_once "load_doubles"(const doubles* address)
+    doubles splat "splat_doubles"(double x)
+    doubles like "like_doubles"(doubles model, double x)
+    doubles_bits bits_of "bits_of_doubles"(doubles x)
+    doubles from_bits "doubles_from"(doubles_bits bits)
+    doubles where "where_doubles"(bint mask, doubles a, doubles b)
+    doubles simd_at_least "at_least_doubles"(doubles x, doubles floor)
+    doubles simd_at_most "at_most_doubles"(doubles x, doubles ceiling)
+    doubles significand_of "significand_doubles"(doubles x)
+    doubles exponent_of "exponent_doubles"(doubles x)
+    doubles times_2_to "times_2_to_doubles"(doubles x, doubles n)
+    doubles square_root "square_root_doubles"(doubles x)
+    doubles multiply_add "multiply_add_doubles"(doubles a, doubles b, doubles c)
+    double first_lane "first_of_doubles"(doubles x)
+    double sum_of_lanes "sum_of_doubles"(doubles x)
+    double max_of_lanes "max_of_doubles"(doubles x)
+    void stream "stream_doubles"(doubles* address, doubles x)
+
+ctypedef fused simd:
+    floats
+    doubles
+
+cdef enum:
+    # Registers that a loop works on at once, so that their polynomials hide each other's latency.
+    # Loops spell out all four.
+    INTERLEAVED = 4
+
+
+cdef inline size_t lane_size(const simd* _) noexcept nogil:
+    return sizeof(float) if simd is floats else sizeof(double)
+
+
+cdef inline index width_of(const real* _) noexcept nogil:
+    """The lanes of a register."""
+    return REGISTER_BYTES // <index>sizeof(real)
+
+
+cdef inline simd simd_magnitude(simd x) noexcept nogil:
+    return from_bits(bits_of(x) & ~bits_of(like(x, -0.0)))
+
+
+cdef inline simd simd_times(simd coefficient, simd x) noexcept nogil:
+    return where(equal(coefficient, 0), 0, coefficient * x)
+
+
+cdef inline simd simd_downscaled(simd x) noexcept nogil:
+    return x * downscaled(<float>1)
+
+
+cdef inline bint any_lane(simd flags) noexcept nogil:
+    """Of flags that are 0 or 1."""
+    return max_of_lanes(flags) != 0
+
+
+cdef inline simd nan_if_nan(simd x, simd result) noexcept nogil:
+    return where(equal(x, x), result, x)
