@@ -1,4 +1,4 @@
-"""Time cross-entropy's forward and backward passes in cylos.torch, beside PyTorch's own."""
+"""Time cross-entropy in cylos.torch beside PyTorch's own: by itself, and in a small MLP's step."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,26 +9,54 @@ import cylos.torch
 
 from .timing import in_turns, median_seconds, restart_with_a_warm_allocator
 
-CASES = [((512, 50257), torch.float32), ((512, 50257), torch.bfloat16), ((32, 10), torch.float32)]
+Loss = Callable[..., torch.Tensor]
 LOSSES = {"cylos.torch": cylos.torch.cross_entropy, "PyTorch": torch.nn.functional.cross_entropy}
 
 
-def step(loss: Callable[..., torch.Tensor], logits: torch.Tensor, labels: torch.Tensor) -> None:
-    loss(logits, labels).backward()
-    logits.grad = None
+def passes(loss: Loss, rows: int, classes: int, dtype: torch.dtype) -> Callable[[], None]:
+    logits = torch.randn(rows, classes, dtype=dtype, requires_grad=True)
+    labels = torch.randint(classes, (rows,))
+
+    def step() -> None:
+        loss(logits, labels).backward()
+        logits.grad = None
+
+    return step
+
+
+def training(loss: Loss, rows: int, classes: int, dtype: torch.dtype) -> Callable[[], None]:
+    """A step of SGD, on 784 features with 128 hidden units."""
+    layers = torch.nn.Linear(784, 128), torch.nn.ReLU(), torch.nn.Linear(128, classes)
+    model = torch.nn.Sequential(*layers).to(dtype)
+    optimiser = torch.optim.SGD(model.parameters(), lr=1e-4)
+    features, labels = torch.randn(rows, 784, dtype=dtype), torch.randint(classes, (rows,))
+
+    def step() -> None:
+        optimiser.zero_grad()
+        loss(model(features), labels).backward()
+        optimiser.step()
+
+    return step
+
+
+CASES = {
+    "forward and backward, 32x10": (passes, 32, 10, torch.float32),
+    "forward and backward, 256x1000": (passes, 256, 1000, torch.float32),
+    "forward and backward, 512x50257": (passes, 512, 50257, torch.float32),
+    "forward and backward, 512x50257 bfloat16": (passes, 512, 50257, torch.bfloat16),
+    "MLP step, 64x10": (training, 64, 10, torch.float32),
+    "MLP step, 256x1000": (training, 256, 1000, torch.float32),
+    "MLP step, 1024x10000": (training, 1024, 10000, torch.float32),
+}
 
 
 def main() -> None:
     restart_with_a_warm_allocator()
-    print(f"| ms | {' | '.join(LOSSES)} | ratio |\n|---|--:|--:|--:|")
-    for (rows, classes), dtype in CASES:
-        logits = torch.randn(rows, classes, dtype=dtype, requires_grad=True)
-        labels = torch.randint(classes, (rows,))
-        steps = {name: partial(step, loss, logits, labels) for name, loss in LOSSES.items()}
-        turns = {name: partial(median_seconds, call) for name, call in steps.items()}
+    print(f"| ms | {' | '.join(LOSSES)} | gain |\n|---|--:|--:|--:|")
+    for case, (make, *problem) in CASES.items():
+        turns = {name: partial(median_seconds, make(f, *problem)) for name, f in LOSSES.items()}
         ours, theirs = (1e3 * seconds for seconds in in_turns(turns, 15).values())
-        case = f"{rows}x{classes} {str(dtype).removeprefix('torch.')}"
-        print(f"| {case} | {ours:.3g} | {theirs:.3g} | {theirs / ours:.1f}x |")
+        print(f"| {case} | {ours:.3g} | {theirs:.3g} | {theirs / ours:.2f}x |", flush=True)
 
 
 if __name__ == "__main__":

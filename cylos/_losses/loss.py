@@ -82,7 +82,7 @@ class Loss(_Routine, Generic[P]):
             case "denominator":
                 return (), "denominator"
             case "grad_and_hessian_diag":
-                return (names := (grad_of(declaration.first), "hessian")), names
+                return (both := (grad_of(declaration.first), "hessian")), both
         wrt = declaration.wrt
         if "wrt" in kwargs:
             wrt = _checked_wrt(kwargs["wrt"], declaration.differentiable)

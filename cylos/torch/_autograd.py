@@ -7,6 +7,7 @@ passes over them in silence.
 """
 
 import math
+from collections.abc import Container
 from itertools import compress
 from typing import Any, NamedTuple, NoReturn
 
@@ -62,19 +63,19 @@ def _gains_from_fusing(entry: Entry, arguments: Arguments, needed: list[str]) ->
         and arguments["reduce_axes"] is None
         and not arguments["batch_dims"]
         and all(entry.has_gradient(n, arguments) and arguments[n].itemsize >= 4 for n in needed)
-        and _are_readable(*tensors_among(arguments).values())
+        and are_readable(*tensors_among(arguments).values())
     )
 
 
-def _are_readable(*tensors: Tensor) -> bool:
+def are_readable(*tensors: Tensor) -> bool:
     """Whether their values are on the host, and are not being traced, batched or transformed.
 
     Modes that only watch must not count: a checkpoint may run under one and rerun without it.
     """
-    return get_proxy_mode() is None and all(
-        tensor.is_cpu and not is_wrapper(tensor) and torch._C._has_storage(tensor)
-        for tensor in tensors
-    )
+    for tensor in tensors:
+        if not tensor.is_cpu or is_wrapper(tensor) or not torch._C._has_storage(tensor):
+            return False
+    return get_proxy_mode() is None
 
 
 def _refuse(what: str) -> NoReturn:
@@ -136,26 +137,35 @@ class _Value(_ReverseOnly):
 def _take_held(ctx: Any, grad_output: Tensor) -> Results:
     """Scale and give up the forward pass's gradients, if there are any and they will do."""
     holder = vars(ctx).pop("holder", None)  # only one backward pass can own the memory
-    if holder is None or torch.is_grad_enabled() or not _are_readable(grad_output):
+    if holder is None or torch.is_grad_enabled() or not are_readable(grad_output):
         return ()
-    return tuple(_scale(grad, grad_output.item()) for grad in holder.grad_fn.saved_tensors)
+    return tuple(scale(grad, grad_output.item()) for grad in holder.grad_fn.saved_tensors)
 
 
-def _scale(grad: Tensor, factor: float) -> Tensor:
+def scale(grad: Tensor, factor: float) -> Tensor:
     """Multiply in place. As in the kernels, a zero stays zero whatever it is multiplied by."""
+    if factor == 1:
+        return grad
     if factor == 0:
         return grad.zero_()
     if not math.isfinite(factor):
         is_zero = grad == 0
         return grad.mul_(factor).masked_fill_(is_zero, 0)
-    return grad if factor == 1 else grad.mul_(factor)
+    return grad.mul_(factor)
 
 
 def _recompute(ctx: Any, entry: Entry, grad_output: Tensor) -> Results:
     arguments = ctx.options | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-    arguments["check"] = False  # done on the way forward
-    mask = [name in ctx.needed for name in entry.differentiable]
-    return GRAD[entry.name](arguments | {"grad_output": grad_output, "output_mask": mask})
+    return gradients(entry, arguments, ctx.needed, grad_output)
+
+
+def gradients(
+    entry: Entry, arguments: Arguments, needed: Container[str], grad_output: Tensor
+) -> Results:
+    """Return one for each differentiable array, which is empty unless it is needed."""
+    mask = [name in needed for name in entry.differentiable]
+    extra = {"grad_output": grad_output, "output_mask": mask}
+    return GRAD[entry.name](arguments | extra | {"check": False})  # done on the way forward
 
 
 class _Grad(_ReverseOnly):

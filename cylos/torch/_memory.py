@@ -44,6 +44,13 @@ def allocate(layout: Tensor, device: torch.device) -> Tensor:
     return torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype, device=device)
 
 
+def allocate_like(tensor: Tensor) -> Tensor:
+    """`torch.empty_like`, for a tensor on the host."""
+    if tensor.nbytes < _HUGE_PAGE_THRESHOLD:
+        return torch.empty_like(tensor)
+    return allocate(torch.empty_like(tensor, device="meta"), tensor.device)
+
+
 def adopt(layout: Tensor, device: torch.device, result: Array) -> Tensor:
     """Return a tensor of this layout, with the values of an array that cylos allocated."""
     array = result if is_on_gpu(result) else np.asarray(result)

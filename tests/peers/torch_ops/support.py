@@ -61,6 +61,7 @@ def check_operators(calls):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Operator, "_run", recording)
+        patch.setattr(cylos.torch._eager, "evaluate", lambda *call: None)
         calls()
     for operator, arguments in seen.items():
         entry, given = operator.entry, []
@@ -77,4 +78,4 @@ def ran_kernels(value):
     node = value.grad_fn
     if node.name() == "ToCopyBackward0":
         [(node, _)] = node.next_functions
-    return node.name() == "_ValueBackward"
+    return node.name() in ("_ValueBackward", "_FoundBackward")

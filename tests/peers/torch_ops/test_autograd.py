@@ -24,6 +24,14 @@ from tests.peers.torch_ops.support import (
 from tests.support.reference import each
 
 
+@pytest.fixture(autouse=True, params=["short", "long"])
+def way(request, monkeypatch):
+    """Eager calls leave the operators out where they can."""
+    if request.param == "long":
+        monkeypatch.setattr(cylos.torch._eager, "evaluate", lambda *call: None)
+    return request.param
+
+
 def pytorchs_grad(input, target, **options):
     return torch.autograd.grad(functional.cross_entropy(input, target, **options).sum(), input)[0]
 
@@ -86,11 +94,14 @@ def test_the_result_may_be_changed_in_place(reduction):
 
 
 @pytest.mark.parametrize("scale", [1, 0.25])
-def test_forward_and_backward_are_one_kernel_call_and_no_copy(passes, scale):
+def test_forward_and_backward_are_one_kernel_call_and_no_copy(passes, scale, way):
     input, target = sample("cross_entropy", (1100, 1000), torch.float32)
     loss = cross_entropy(input, target).double()
-    node = loss.grad_fn.next_functions[0][0].next_functions[0][0]
-    address = node.holder.grad_fn.saved_tensors[0].data_ptr()
+    node = loss.grad_fn.next_functions[0][0]
+    if way == "short":
+        address = node.found[0]["input"].data_ptr()
+    else:
+        address = node.next_functions[0][0].holder.grad_fn.saved_tensors[0].data_ptr()
     (scale * loss).backward()
     assert passes == ["value input_grad"]
     assert input.grad.data_ptr() == address
@@ -130,7 +141,8 @@ def test_checkpointing_frees_the_gradient(use_reentrant, monkeypatch):
     assert {out() for out in outs} == (set() if use_reentrant else {None})
     (3 * loss).backward()
     assert_same(input.grad, 3 * pytorchs_grad(input, target))
-    loss = cross_entropy(input, target)
+    with FlopCounterMode(display=False):  # which takes it through the operators
+        loss = cross_entropy(input, target)
     assert outs[-2]() is not None  # the last stands in for the target's
 
 

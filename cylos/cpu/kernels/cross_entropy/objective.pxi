@@ -11,7 +11,8 @@ ctypedef struct Objective:
     Tiling tiling
     void* segment_statistics  # STATISTICS reals for each segment of each row, and the whole
 
-# Scratch holds a table, and then these tiles, up to the last that is needed.
+# Scratch holds a table, and then these tiles, up to the last that is needed. The first two are
+# the buffers of exchange.pxi, and change places.
 cdef enum ScratchTile:
     LOGITS, SPARE, COEFFICIENT_TILE, CAP_SLOPES, CURVATURES, CAP_BENDS, GAPS
 
@@ -69,4 +70,5 @@ cdef size_t class_scratch_size(const Job* job) noexcept nogil:
         last = CAP_BENDS if objective.softcap != 0 else CURVATURES
     elif objective.softcap != 0:
         last = CAP_SLOPES
-    return (TABLE_SIZE + (last + 1) * tile_elements(&objective.tiling)) * real_size(job)
+    # The last register of part of a row may reach past its tile.
+    return (TABLE_SIZE + (last + 1) * tile_elements(&objective.tiling) + LANES) * real_size(job)

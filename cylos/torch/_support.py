@@ -1,0 +1,117 @@
+# mypy: allow-untyped-calls, no-warn-return-any
+"""Which tensors the kernels take, and the dtype that PyTorch's own function would give."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+from cylos._declarations.operator import CoreAxis, Extent
+from cylos.torch._catalogue import Arguments, Entry
+from cylos.torch._memory import is_wrapper
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
+_REALS = (*_FLOATS, *_SIGNED, torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+# AMD's GPUs go by "cuda" too.
+_DEVICES = ("cpu", "meta") if torch.version.hip else ("cpu", "meta", "cuda")
+# The last two stand in for plain tensors in a trace.
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+# A result has the promoted dtype of its loss's arrays, but PyTorch's namesakes leave these out.
+_UNPROMOTED = {
+    "huber_loss": ("target",),
+    "binary_cross_entropy": ("target", "weight"),
+    "binary_cross_entropy_with_logits": ("input", "weight", "pos_weight"),
+    "soft_margin_loss": ("target",),
+    "hinge_embedding_loss": ("target",),
+    "multilabel_margin_loss": ("target",),
+    "multi_margin_loss": ("target", "weight"),
+    "nll_loss": ("target", "weight"),
+    "linear_cross_entropy": ("linear_weight", "linear_bias"),
+}
+
+
+def obstacle_among(entry: Entry, tensors: dict[str, Any]) -> str | None:
+    """Describe what keeps the kernels from taking these tensors, if anything does."""
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            return f"{name} is a {type(tensor).__name__}"
+        # One meta tensor would make the operator return the others' results unwritten.
+        is_stray = tensor.is_meta and not tensors[entry.first].is_meta
+        if is_stray or tensor.device.type not in _DEVICES:
+            return f"{name} is on {tensor.device}"
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return f"{name} is sparse or nested"
+        if tensor.dtype not in (_FLOATS if name in entry.predictions else _REALS):
+            return f"{name} has dtype {tensor.dtype}"
+        if (
+            tensor.requires_grad
+            and torch.is_grad_enabled()
+            and not entry.has_gradient(name, tensors)
+        ):
+            return f"{name} requires grad"
+    return None
+
+
+def overriding_subclass(tensors: dict[str, Tensor]) -> str | None:
+    """Describe a tensor whose class may have its own rules for PyTorch's loss, if there is one."""
+    for name, tensor in tensors.items():
+        if type(tensor) not in _PLAIN_TYPES and _has_own_rules(tensor):
+            return f"{name} is a {type(tensor).__name__}"
+    return None
+
+
+def _has_own_rules(tensor: Tensor) -> bool:
+    subclasses = [kind for kind in type(tensor).__mro__ if kind not in _PLAIN_TYPES]
+    return is_wrapper(tensor) or any("__torch_function__" in vars(kind) for kind in subclasses)
+
+
+def core_axis_of(entry: Entry, first: Tensor) -> int:
+    """Where it can be chosen, PyTorch's is axis 1."""
+    return 1 if entry.core_axis is CoreAxis.CHOSEN and first.ndim > 1 else first.ndim - 1
+
+
+def has_usual_shapes(entry: Entry, tensors: dict[str, Tensor]) -> bool:
+    """Whether the shapes are the kernels'. PyTorch also broadcasts, and allows no classes.
+
+    A length that a trace cannot know counts as usual. The kernels check it when they run.
+    """
+    if entry.has_layer:
+        weight = tensors["linear_weight"]
+        return weight.ndim == 2 and guard_or_true(weight.shape[0] > 0)
+    shape, axis = tensors[entry.first].shape, core_axis_of(entry, tensors[entry.first])
+    if entry.core_axis is CoreAxis.CHOSEN and len(shape) == 0:
+        return False
+    if entry.core_axis is not CoreAxis.NONE and len(shape) and not guard_or_true(shape[axis] > 0):
+        return False
+    others = entry.positional[1:]
+    return all(_is_usual(tensors[name], entry.extents[name], shape, axis) for name in others)
+
+
+def _is_usual(tensor: Tensor, extent: Extent, shape: torch.Size, axis: int) -> bool:
+    if extent is Extent.IDS_OR_PROBABILITIES and tensor.ndim == len(shape):
+        return tensor.is_floating_point() and _has_shape(tensor, shape)
+    if extent in (Extent.IDS, Extent.IDS_OR_PROBABILITIES):
+        return _has_shape(tensor, shape[:axis] + shape[axis + 1 :])
+    return extent not in (Extent.SAME, Extent.ID_LISTS) or _has_shape(tensor, shape)
+
+
+def _has_shape(tensor: Tensor, shape: Sequence[int]) -> bool:
+    return tensor.ndim == len(shape) and all(
+        guard_or_true(a == b) for a, b in zip(tensor.shape, shape, strict=True)
+    )
+
+
+def result_dtype(entry: Entry, own: Arguments) -> torch.dtype:
+    first, unpromoted = own[entry.first], _UNPROMOTED.get(entry.name, ())
+    given = [own.get(name) for name in entry.extents if name not in unpromoted]
+    dtypes = [t.dtype for t in given if isinstance(t, Tensor) and t.is_floating_point()]
+    dtypes = dtypes or [first.dtype]
+    if not first.is_meta and torch.is_autocast_enabled(first.device.type):
+        dtypes.append(torch.float32)  # which the kernels compute in, so there is nothing to cast
+    return functools.reduce(torch.promote_types, dtypes)

@@ -1,0 +1,87 @@
+"""An eager call that leaves the operators out gives what they would."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import cylos.torch
+from cylos.torch import _eager, cross_entropy, mse_loss
+from tests.peers.torch_ops.support import (
+    assert_same,
+    differentiable_sample,
+    ours,
+    sample,
+    value_and_grad,
+)
+
+
+def is_short(value):
+    return value.grad_fn.name() == "_FoundBackward"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "keywords",
+    [{}, {"reduction": "sum"}, {"denominator": 3}, {"denominator": torch.tensor(3.0)}],
+    ids=str,
+)
+def test_both_ways_give_the_same_bits(name, dtype, keywords, monkeypatch):
+    call, keywords = differentiable_sample(name, dtype=dtype), {"reduction": "mean"} | keywords
+    assert is_short(ours(name)(*call, **keywords)) != name.startswith("linear")
+    short = value_and_grad(ours(name), *call, **keywords)
+    monkeypatch.setattr(_eager, "evaluate", lambda *call: None)
+    torch.testing.assert_close(short, value_and_grad(ours(name), *call, **keywords), rtol=0, atol=0)
+
+
+def test_changing_batch_sizes_and_denominators_share_a_route():
+    _eager._route.cache_clear()
+    for rows in range(2, 20):
+        input, target = sample("cross_entropy", (rows, 4))
+        loss = cross_entropy(input, target, denominator=rows + 0.5)
+        expected = functional.cross_entropy(input, target, reduction="sum") / (rows + 0.5)
+        for _pass in range(2):  # the second finds the gradient again
+            assert_same(
+                *(torch.autograd.grad(x, input, retain_graph=True) for x in (loss, expected))
+            )
+    assert _eager._route.cache_info().misses == 1
+
+
+def test_a_known_route_still_leaves_other_shapes_to_pytorch():
+    input, target = sample("mse_loss")
+    assert is_short(mse_loss(input, target))
+    with pytest.warns(UserWarning, match="target size"):
+        assert_same(mse_loss(input, target[:1]), (input - target[:1]).square().mean())
+
+
+def test_a_known_route_still_checks_values():
+    input, target = sample("cross_entropy")
+    assert is_short(cross_entropy(input, target))
+    with pytest.raises(ValueError, match=r"target\[0\]"):
+        cross_entropy(input, target + 4)
+
+
+def test_tensors_whose_memory_is_not_their_values():
+    input, target = sample("mse_loss")
+    assert_same(mse_loss(input, torch._neg_view(target)), functional.mse_loss(input, -target))
+    freed = target.clone()[1:]
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="no memory"):
+        mse_loss(input[1:], freed)
+
+
+def test_arguments_and_small_gradients_stay_resizable():
+    input, target = (tensor.detach().clone() for tensor in sample("mse_loss"))
+    cylos.torch.mse_loss(input.requires_grad_(), target).backward()
+    assert all(tensor.untyped_storage().resizable() for tensor in (input, target, input.grad))
+
+
+def test_a_function_that_the_compiler_gives_up_on_still_works():
+    @torch.compile(backend="eager")
+    def step(input, target):
+        for _ in range(2):
+            torch._dynamo.graph_break()  # in a loop, so that the whole frame is skipped
+            loss = cross_entropy(input, target)
+        return loss
+
+    call = sample("cross_entropy")
+    assert_same(value_and_grad(step, *call), value_and_grad(functional.cross_entropy, *call))
