@@ -92,7 +92,8 @@ cliffs: build .venv/.group-test
 	$(BIN)/python -m benchmarks.cliffs $(ARGS)
 
 charts: build .venv/.group-charts
-	$(BIN)/python tools/draw_charts.py
+	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m tools.draw_charts
 
 bench: .venv/.group-bench
 	$(BIN)/asv machine --yes

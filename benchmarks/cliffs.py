@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,21 @@ def print_sweep(label: str, shapes: dict[int, tuple[int, int]], rounds: int) -> 
     print(f"| ns for each logit | {' | '.join(each)} |")
 
 
+def print_small_calls(rounds: int) -> None:
+    logits, labels = Case("cross_entropy", (62, 10)).arguments()
+    both, weights = cylos.cross_entropy.value_and_grad, np.ones(32, np.float32)
+    x, y, out = logits[:32], labels[:32], logits[:32].copy()
+    batches = cycle([(logits[:rows], labels[:rows]) for rows in range(2, 63)])
+    calls = {
+        "plain": lambda: both(x, y),
+        "with keywords": lambda: both(x, y, sample_weight=weights, reduction="sum", out=out),
+        "2 to 62 rows in turn": lambda: both(*next(batches)),
+    }
+    cells = [f"{1e6 * seconds:.1f}" for seconds in times_of(calls, rounds).values()]
+    print(f"\n| cross_entropy 32x10 | {' | '.join(calls)} |\n|---|{'--:|' * len(calls)}")
+    print(f"| microseconds | {' | '.join(cells)} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
@@ -90,11 +106,12 @@ def main() -> None:
     restart_with_a_warm_allocator()
     print_variants(rounds)
     for counts in [
-        (2, 3, 4, 8, 10, 16, 17, 32, 64, 95, 96, 100, 128, 129, 192, 256, 257),
+        (2, 3, 4, 8, 10, 16, 17, 32, 64, 79, 80, 100, 128, 129, 192, 256, 257),
         (512, 1000, 1024, 4096, 16384, 50257, 2**17, 2**18, 2**19, 2**20),
     ]:
         print_sweep("classes", {n: (ELEMENTS // n, n) for n in counts}, rounds)
     print_sweep("rows of 50257", {n: (n, 50257) for n in (1, 2, 3, 7, 8, 9, 16)}, rounds)
+    print_small_calls(rounds)
 
 
 if __name__ == "__main__":

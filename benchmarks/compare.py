@@ -1,4 +1,4 @@
-"""Time cylos beside its peers and the memory limit, and print a Markdown table.
+"""Time cylos beside its peers and the memory limit, print a table, and write it as JSON.
 
 Each contender has a process of its own, with a warm allocator and the same number of threads.
 Results are checked before they are timed, contenders take turns, and medians are compared.
@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,8 +21,9 @@ import numpy as np
 
 import cylos
 
+from . import report
 from .cases import CASES
-from .contenders import CONTENDERS, PEERS, Scaled
+from .contenders import CONTENDERS, LIMITS, PEERS, Scaled
 from .timing import in_turns, median_seconds, restart_with_a_warm_allocator
 
 PAUSE_SECONDS = 0.05  # for the last contender's threads to stop spinning
@@ -79,42 +81,46 @@ def measure(name: str, workers: dict[str, ProcessPoolExecutor], rounds: int) -> 
             turns[who] = lambda worker=workers[who]: worker.submit(take_turn).result()
         elif sample is not None:
             print(f"{who} disagrees with cylos on {name}, and is not timed", file=sys.stderr)
-    return in_turns(turns, rounds)
+    seconds = in_turns(turns, rounds)
+    limits = [seconds.pop(who) for who in LIMITS if who in seconds]
+    return seconds | {report.LIMIT: min(limits)} if limits else seconds
 
 
-def table_row(name: str, seconds: dict[str, float], columns: list[str]) -> str:
-    cells = [f"{float(f'{1e3 * seconds[c]:.3g}'):g}" if c in seconds else "" for c in columns]
-    peers = [seconds[peer] for peer in PEERS if peer in seconds]
-    limit = seconds.get("memory limit")
-    cells.append(f"{min(peers) / seconds['cylos']:.1f}x" if peers else "")
-    cells.append(f"{limit / seconds['cylos']:.0%}" if limit else "")
-    return f"| {name} | {' | '.join(cells)} |"
+def run(names: list[str], contenders: list[str], rounds: int) -> Iterator[dict[str, float]]:
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        workers = {who: stack.enter_context(ProcessPoolExecutor(1, spawn)) for who in contenders}
+        yield from (measure(name, workers, rounds) for name in names)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="run the cases that match this")
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each contender")
-    parser.add_argument("--against", nargs="*", choices=list(CONTENDERS), default=list(CONTENDERS))
-    parser.add_argument("--json", type=Path, help="also write the times, in seconds, to this file")
+    add, others = parser.add_argument, [*PEERS, report.LIMIT]
+    add("pattern", nargs="?", default="", help="run the cases that match this")
+    add("--headlines", action="store_true", help="run only those that the page leads with")
+    add("--rounds", type=int, default=5, help="turns for each contender")
+    add("--runs", type=int, default=1, help="of every case, each in new processes")
+    add("--against", nargs="*", choices=others, default=others)
+    add("--json", type=Path, default=Path("build/compare.json"), help="keeps its other cases")
     arguments = parser.parse_args()
 
     restart_with_a_warm_allocator()
     threads = cylos.get_num_threads()
     os.environ.update(OMP_NUM_THREADS=str(threads), TF_CPP_MIN_LOG_LEVEL="3")
-    columns = list(dict.fromkeys(["cylos", *arguments.against]))
-    print(f"Milliseconds for one call, on {threads} threads.\n")
-    print(f"| case | {' | '.join(columns)} | against the fastest peer | of the memory limit |")
-    print("|---|" + "--:|" * (len(columns) + 2))
-    results = {}
-    with ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        workers = {who: stack.enter_context(ProcessPoolExecutor(1, spawn)) for who in columns}
-        for name in filter(re.compile(arguments.pattern).search, CASES):
-            results[name] = measure(name, workers, arguments.rounds)
-            print(table_row(name, results[name], columns), flush=True)
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1))
+    cases = report.HEADLINES if arguments.headlines else CASES
+    names = list(filter(re.compile(arguments.pattern).search, cases))
+    columns = ["cylos", *arguments.against]
+    contenders = [who for who in CONTENDERS if (report.LIMIT if who in LIMITS else who) in columns]
+    earlier = report.read(arguments.json) if arguments.json.exists() else {}
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    results: dict[str, list[dict[str, float]]] = {}
+    for number in range(1, arguments.runs + 1):
+        print(f"\nMilliseconds for one call on {threads} threads, after run {number}.\n")
+        print(report.heading(columns))
+        for name, seconds in zip(names, run(names, contenders, arguments.rounds), strict=True):
+            results.setdefault(name, []).append({k: float(f"{s:.4g}") for k, s in seconds.items()})
+            print(report.row(name, results[name], columns), flush=True)
+            arguments.json.write_text(json.dumps(earlier | results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -177,7 +177,7 @@ def _memory_loops() -> ctypes.CDLL:
         return ctypes.CDLL(str(library))
 
 
-def memory_limit(case: Case, *arrays: np.ndarray) -> Call | None:
+def memory_limit(case: Case, *arrays: np.ndarray, loop: str) -> Call | None:
     if arrays[0].size < 2**16:  # only the cost of calling would be measured
         return None
     if case.hessian or case.function in ("nll_loss", "logsumexp"):  # which move other bytes
@@ -185,8 +185,9 @@ def memory_limit(case: Case, *arrays: np.ndarray) -> Call | None:
     if case.function in LOSSES and len(_wrt(case)) > 1:  # the loop writes one array
         return None
     loops, size = _memory_loops(), arrays[0].nbytes
-    streamed = [a.ctypes.data for a in arrays if a.nbytes == size]
-    inputs = (ctypes.c_void_p * len(streamed))(*streamed)
+    write = getattr(loops, loop)
+    read = [a.ctypes.data for a in arrays if a.nbytes == size]
+    inputs = (ctypes.c_void_p * len(read))(*read)
     scanned = [
         (ctypes.c_void_p(a.ctypes.data), ctypes.c_ssize_t(a.nbytes // 8))
         for a in arrays
@@ -196,7 +197,7 @@ def memory_limit(case: Case, *arrays: np.ndarray) -> Call | None:
     def call() -> None:
         out = np.empty_like(arrays[0])
         address = ctypes.c_void_p(out.ctypes.data)
-        loops.stream(address, inputs, len(streamed), ctypes.c_ssize_t(size // 8))
+        write(address, inputs, len(read), ctypes.c_ssize_t(size // 8))
         for argument in scanned:
             loops.scan(*argument)
 
@@ -209,4 +210,6 @@ PEERS = {
     "optax": jitted_optax,
     "sklearn": sklearn_loss,
 }
-CONTENDERS = {"cylos": Case.call, **PEERS, "memory limit": memory_limit}
+# The memory limit is the faster of these.
+LIMITS = {loop: partial(memory_limit, loop=loop) for loop in ("store", "stream")}
+CONTENDERS = {"cylos": Case.call, **PEERS, **LIMITS}

@@ -110,7 +110,9 @@ def aarch64(copy: Copy) -> str:
 
 
 def sanitizers(copy: Copy) -> str:
-    copy.build(copy.script(f'exec gcc "$@" -g1 -O1 {SANITIZERS}'))  # -O1 keeps it short
+    # With every formula inlined into every loop, this build would outlast the tests.
+    quickly = "-g1 -O1 -UCYTHON_INLINE -DCYTHON_INLINE=inline"
+    copy.build(copy.script(f'exec gcc "$@" {quickly} {SANITIZERS}'))
     libraries = (
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")

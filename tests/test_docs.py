@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cylos
+from benchmarks import report
 from tests.support.pages import PAGES, ROOT, SCRIPTS, code_blocks
 
 TEXTS = {name: getattr(cylos, name).__doc__ for name in cylos.__all__}
@@ -42,3 +43,7 @@ def test_the_polynomials_are_what_their_script_fits(capsys):
 def test_the_catalogue_is_what_the_docstrings_say(capsys):
     runpy.run_path(str(ROOT / "tools/write_catalogue.py"), run_name="__main__")
     assert capsys.readouterr().out == (ROOT / "docs/catalogue.md").read_text(), "make generated"
+
+
+def test_the_performance_tables_are_what_the_results_say():
+    assert report.page() == report.PAGE.read_text(), "make charts"

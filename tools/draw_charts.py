@@ -1,6 +1,5 @@
-"""Draw docs/images/: the losses from cylos itself, and the speeds from the docs' table."""
+"""Draw docs/images/: the losses from cylos itself, and the speeds from the benchmarks' results."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 import cylos
+from benchmarks import report
 
 DOCS = Path(__file__).parents[1] / "docs"
 plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
@@ -54,18 +54,15 @@ def draw_losses() -> None:
 
 
 def draw_speeds() -> None:
-    row = re.compile(r"^\| (.+?) \|.* ([\d.]+)x \|[ \d%]*\|$", re.MULTILINE)
-    results = (DOCS / "performance.md").read_text().split("\n## ")[1]
-    # The smaller of the two sizes stands for each elementwise loss.
-    ratios = {name: float(ratio) for name, ratio in row.findall(results) if "2^24" not in name}
+    results = report.read()
+    ratios = {name: round(report.lead(results[name]) or 0, 1) for name in report.HEADLINES}
     ratios = dict(sorted(ratios.items(), key=lambda item: item[1]))
-    figure, axes = plt.subplots(figsize=(9, 0.8 + 0.19 * len(ratios)), layout="constrained")
+    figure, axes = plt.subplots(figsize=(9, 0.8 + 0.25 * len(ratios)), layout="constrained")
     colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios.values()]
-    bars = axes.barh(list(ratios), np.array([*ratios.values()]) - 1, left=1, color=colours)
+    bars = axes.barh(list(ratios), list(ratios.values()), color=colours)
     axes.bar_label(bars, [f"{ratio:g}x" for ratio in ratios.values()], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlabel="times as fast as the fastest peer", ylim=(-1, len(ratios)))
-    axes.set_xticks([0.5, 1, 2, 5, 10, 100], ["0.5", "1", "2", "5", "10", "100"])
+    axes.set(xlabel="times as fast as the fastest peer")
     save(figure, "speed.svg")
 
 

@@ -85,13 +85,13 @@ cdef inline simd load_run(Exchange* exchange, simd highest) noexcept nogil:
     cdef char* array = exchange.into.array
     cdef index count = RUN * width_of(lanes_of(values))
     exchange.into = Transfer(array + count * layout.itemsize, values + RUN, exchange.into.runs - 1)
-    if simd is doubles or layout.itemsize != 2:
-        return simd_at_least(highest, copy_run(<const simd*>array, values))
-    if layout.dtype == FLOAT16:
-        decode_all(<const float16*>array, count, lanes_of(values))
-    else:
-        decode_all(<const bfloat16*>array, count, lanes_of(values))
-    return simd_at_least(highest, highest_of(values, RUN, 1))
+    if simd is floats and layout.itemsize == 2:
+        if layout.dtype == FLOAT16:
+            decode_all(<const float16*>array, count, lanes_of(values))
+        else:
+            decode_all(<const bfloat16*>array, count, lanes_of(values))
+        return simd_at_least(highest, highest_of(values, RUN, 1))
+    return simd_at_least(highest, copy_run(<const simd*>array, values))
 
 
 cdef inline simd exchange_runs(Exchange* exchange, simd highest) noexcept nogil:
