@@ -18,7 +18,7 @@ HEADLINES = [
     *(f"{name} 2^20" for name in (_LOGITS, "binary_cross_entropy", "mse_loss")),
     "mse_loss 2^24",
     "softmax 1024x1024",
-    "nll_loss 100000x10",
+    "nll_loss 1024x1024",
 ]
 
 
