@@ -1,15 +1,13 @@
 """From a user's function to a loss like any other."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from inspect import Parameter
-from types import FunctionType
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from cylos._custom.elements import trace
-from cylos._custom.formula import CustomFormula, formula_for
+from cylos._custom.formula import CustomFormula, Names, formula_for
 from cylos._declarations.formula import MAX_ARGUMENTS
 from cylos._declarations.kernel import MAX_OPTIONS, grad_of
 from cylos._declarations.operator import Argument, Declaration, Extent, Selection
@@ -17,36 +15,45 @@ from cylos._declarations.options import real_number, shown
 from cylos._losses.interface import Common, Interface
 from cylos._losses.loss import SecondOrderLoss
 from cylos._planning.batching import Batching
+from cylos._stored import StoredCustomLoss
+from cylos._tracing.program import Step
 
 _RESERVED = {*Common.__optional_keys__, "vector", "inverse_link"}
 _RESERVED |= {"common", "dtype", "evaluate", "batch_dims", "output_mask"}  # by cylos.torch
 _RESULTS = {"value", "hessian"}
 
-_by_namesake: WeakValueDictionary[int, "CustomLoss"] = WeakValueDictionary()
+# Every release reads every earlier format. Raise this when the state changes its meaning.
+_PICKLE_FORMAT = 1
 
 
-class CustomLoss(SecondOrderLoss[...]):
-    _function: Callable[..., Any]
-    _namesake: Callable[..., Any]  # a copy of the function, which its module has under this name
+class State(NamedTuple):
+    """All that a loss keeps of its function, which might compute something else if run again."""
+
+    name: str
+    qualified_name: str
+    module: str
+    doc: str | None
+    arrays: Names
+    options: Names
+    defaults: dict[str, float]
+    steps: tuple[Step, ...]
+
+
+class CustomLoss(SecondOrderLoss[...], StoredCustomLoss):
+    _state: State
     _formula: CustomFormula
 
     def _by_name(self) -> tuple[Any, ...]:
-        """Pickle a function, which `pickle` does by name and cloudpickle may do by value."""
-        return custom_loss, (self._namesake if self._has_its_name() else self._function,)
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        # The old protocols, as in torch.save, would reach the namesake by pickling this again.
-        is_by_name = protocol.__index__() < 4 and self._has_its_name()
-        return self.__qualname__ if is_by_name else self.__reduce__()
-
-    def _has_its_name(self) -> bool:
-        named: object = sys.modules.get(self.__module__)
-        for name in self.__qualname__.split("."):
-            named = getattr(named, name, None)
-        return named is self
+        """Copies come this way too."""
+        plain = self._state._asdict() | {"steps": [*map(tuple, self._state.steps)]}
+        return _from_pickle, (_PICKLE_FORMAT, plain)
 
     def _shown(self) -> str:
         return f"cylos.custom_loss({self.__name__})"
+
+
+# By the text of their states, in which NaN equals itself and the two zeros differ.
+_living: WeakValueDictionary[str, CustomLoss] = WeakValueDictionary()
 
 
 def custom_loss(function: Callable[..., Any]) -> SecondOrderLoss[...]:
@@ -74,54 +81,73 @@ def custom_loss(function: Callable[..., Any]) -> SecondOrderLoss[...]:
     >>> asymmetric.value_and_grad([0.0, 2.0], [1.0, 1.0], under=5.0)
     (np.float64(3.0), array([-5.,  1.]))
     """
-    if (unpickled := _by_namesake.get(id(function))) is not None:
-        return unpickled
+    if isinstance(function, CustomLoss):
+        return function
     if not callable(function):
         raise TypeError(f"function is {shown(function)}, expected a function")
-    signature = _signature_of(function)
-    parameters = signature.parameters.values()
-    arrays = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
-    options = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+    arrays, options, defaults = _parameters_of(function)
     _check_names(arrays, options)
-    formula = formula_for(arrays, options, (*trace(function, len(arrays), options).steps,))
-    extents = [Extent.SAME] * 2 + [Extent.BROADCAST] * (len(arrays) - 2)
+    steps = (*trace(function, len(arrays), options).steps,)
+    name = getattr(function, "__name__", "loss")
+    about = name, getattr(function, "__qualname__", name), function.__module__, function.__doc__
+    return _loss_for(State(*about, arrays, options, defaults, steps))
+
+
+def _from_pickle(format: int, plain: dict[str, Any]) -> CustomLoss:
+    if format > _PICKLE_FORMAT:
+        raise ValueError(
+            f"the pickled loss has format {format}, "
+            f"expected at most {_PICKLE_FORMAT}: upgrade cylos"
+        )
+    return _loss_for(State(**plain)._replace(steps=(*map(Step._make, plain["steps"]),)))
+
+
+# These are the names that pickles store.
+custom_loss.__module__ = _from_pickle.__module__ = "cylos"
+vars(custom_loss)["_from_pickle"] = _from_pickle
+_from_pickle.__qualname__ = "custom_loss._from_pickle"
+
+
+def _loss_for(state: State) -> CustomLoss:
+    key = repr(state)
+    return _living.get(key) or _living.setdefault(key, new_custom_loss(state))
+
+
+def new_custom_loss(state: State) -> CustomLoss:
+    formula = formula_for(state.arrays, state.options, state.steps)
+    extents = [Extent.SAME] * 2 + [Extent.BROADCAST] * (len(state.arrays) - 2)
     declaration = Declaration(
-        dict(zip(arrays, map(Argument, extents), strict=True)),
-        dict.fromkeys(options, real_number),
-        wrt=arrays[0],
+        dict(zip(state.arrays, map(Argument, extents), strict=True)),
+        dict.fromkeys(state.options, real_number),
+        wrt=state.arrays[0],
     )
-    definition = _definition(function, signature, formula)
-    loss = CustomLoss(Interface(definition, declaration, CustomLoss), Batching())
-    loss._function, loss._formula = function, formula
-    loss.__module__, loss.__qualname__ = definition.__module__, definition.__qualname__
-    if isinstance(function, FunctionType):
-        loss._namesake = _copy_of(function, f"{loss.__qualname__}._namesake")
-        _by_namesake[id(loss._namesake)] = loss
+    loss = CustomLoss(Interface(_definition(state, formula), declaration, CustomLoss), Batching())
+    loss._state, loss._formula = state, formula
+    loss.__module__, loss.__qualname__ = state.module, state.qualified_name
     return loss
 
 
-custom_loss.__module__ = "cylos"  # the name that pickles store
-
-
-def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    parameters = []
+def _parameters_of(function: Callable[..., Any]) -> tuple[Names, Names, dict[str, float]]:
+    """Return the arrays, the options, and the defaults of those that have one."""
+    arrays, options, defaults = [], [], {}
     for p in inspect.signature(function).parameters.values():
         if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
             raise TypeError(f"the function takes {p}, expected a name for each parameter")
         if p.kind is p.KEYWORD_ONLY:
-            default = p.default if p.default is p.empty else real_number(p.name, p.default)
-            parameters.append(p.replace(default=default, annotation=float))
+            options.append(p.name)
+            if p.default is not p.empty:
+                defaults[p.name] = real_number(p.name, p.default)
         elif p.default is p.empty:
-            parameters.append(Parameter(p.name, p.POSITIONAL_OR_KEYWORD))
+            arrays.append(p.name)
         else:
             raise TypeError(
                 f"{p.name} is positional, and so an array, but has a default: "
                 "put a * before the parameters that are numbers"
             )
-    return inspect.Signature(parameters)
+    return tuple(arrays), tuple(options), defaults
 
 
-def _check_names(arrays: tuple[str, ...], options: tuple[str, ...]) -> None:
+def _check_names(arrays: Names, options: Names) -> None:
     if not 2 <= len(arrays) <= MAX_ARGUMENTS:
         raise TypeError(f"the function takes the arrays {arrays}, expected 2 to {MAX_ARGUMENTS}")
     if len(options) > MAX_OPTIONS:
@@ -133,30 +159,21 @@ def _check_names(arrays: tuple[str, ...], options: tuple[str, ...]) -> None:
         raise TypeError(f"the function takes {name}, which cylos has a use for: rename it")
 
 
-def _definition(
-    function: Callable[..., Any], signature: inspect.Signature, formula: CustomFormula
-) -> Callable[..., Selection]:
-    own = signature.parameters.values()
-    whole = signature.replace(parameters=[*own, Parameter("common", Parameter.VAR_KEYWORD)])
-    name = getattr(function, "__name__", "loss")
+def _definition(state: State, formula: CustomFormula) -> Callable[..., Selection]:
+    own = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in state.arrays]
+    for name in state.options:
+        default = state.defaults.get(name, Parameter.empty)
+        own.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=float))
+    signature = inspect.Signature([*own, Parameter("common", Parameter.VAR_KEYWORD)])
 
     def definition(*args: Any, **kwargs: Any) -> Selection:
         try:
-            given = whole.bind(*args, **kwargs).arguments
+            given = state.defaults | signature.bind(*args, **kwargs).arguments
         except TypeError as error:
-            raise TypeError(f"{name}() {error}") from None
-        options = {n: given.get(n, whole.parameters[n].default) for n in formula.options}
-        return Selection(formula, options)
+            raise TypeError(f"{state.name}() {error}") from None
+        return Selection(formula, {name: given[name] for name in state.options})
 
-    definition.__name__, definition.__qualname__ = name, getattr(function, "__qualname__", name)
-    definition.__module__, definition.__doc__ = function.__module__, function.__doc__
-    vars(definition)["__signature__"] = whole
+    definition.__name__, definition.__qualname__ = state.name, state.qualified_name
+    definition.__module__, definition.__doc__ = state.module, state.doc
+    vars(definition)["__signature__"] = signature
     return definition
-
-
-def _copy_of(function: FunctionType, qualified_name: str) -> FunctionType:
-    copy = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
-    for name in "__name__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__":
-        setattr(copy, name, getattr(function, name))
-    copy.__qualname__ = qualified_name
-    return copy

@@ -2,12 +2,11 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from torch import Tensor
 
-from cylos._custom.loss import CustomLoss
+from cylos._custom.loss import CustomLoss, new_custom_loss
 from cylos._losses.loss import Loss, unbatched_loss
 from cylos.torch import _autograd, _functional, _operators
 from cylos.torch._catalogue import CATALOGUE, Entry
@@ -19,15 +18,11 @@ def wrap(loss: Loss[...]) -> Callable[..., Tensor]:
     It has the loss's arrays and options, `reduction`, and the keywords that all of `cylos.torch`'s
     losses take. One of cylos's own losses gives its namesake here.
     """
-    if isinstance(unbatched_loss(loss, "torch.func.vmap"), CustomLoss):
-        return _wrapped(loss)
-    function: Callable[..., Tensor] = getattr(_functional, loss.__name__)
-    return function
-
-
-@cache
-def _wrapped(loss: Loss[...]) -> "_Wrapped":
-    entry = Entry(loss)
+    loss = unbatched_loss(loss, "torch.func.vmap")
+    if not isinstance(loss, CustomLoss):
+        function: Callable[..., Tensor] = getattr(_functional, loss.__name__)
+        return function
+    entry = Entry(new_custom_loss(loss._state))  # a stand-in, since the catalogue keeps it for good
     if CATALOGUE.setdefault(entry.name, entry) is entry:  # else an equal loss has the operators
         _operators.define_for(entry)
         _autograd.register_for(entry)
