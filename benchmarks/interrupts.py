@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy.special import gammaln
 
 import cylos
 
@@ -29,10 +30,16 @@ def main() -> None:
     lists = np.broadcast_to(np.r_[: classes // 2, [-1] * (classes // 2)], rows.shape)
     ids, head = np.zeros(len(rows), np.int32), rng.standard_normal((classes, 4096), np.float32)
     layer = rows[:8192, :4096], head, ids[:8192]
+    of, sequences = np.broadcast_to, 20000
+    speech = of(np.float32(1), (2000, sequences, 3)), of(1, (sequences, 800))
+    speech += of(2000, sequences), of(800, sequences)
+    costly = cylos.custom_loss(lambda x, y: sum(gammaln(x + k * y) for k in range(15)))
     calls = {
         "mse_loss": lambda: cylos.mse_loss(rows, rows),
         "cross_entropy": lambda: cylos.cross_entropy(rows, ids),
         "multilabel_margin_loss": lambda: cylos.multilabel_margin_loss(rows, lists),
+        "ctc_loss": lambda: cylos.ctc_loss(*speech),
+        "custom_loss": lambda: costly(rows, rows),
         "linear_cross_entropy": lambda: cylos.linear_cross_entropy.grad(*layer),
     }
     print("| call | longest wait after Ctrl-C, in seconds |\n|---|--:|")

@@ -60,6 +60,13 @@ def test_threads_come_back_when_they_no_longer_stall(clock, busy_cores, steps):
     assert loop(clock, account, [0] * 100, busy_cores) == pytest.approx(0.5)
 
 
+def test_a_pause_ends_by_the_clock_however_rare_the_calls(clock):
+    account = _contention.Account()
+    loop(clock, account, [10.0])
+    clock.now, clock.processor = clock.now + 5, clock.processor + 10  # one step, on two busy cores
+    assert account.allows_threads()
+
+
 @needs_openmp
 def test_a_pause_holds_for_calls_of_one_size_until_the_count_is_set(
     clock, monkeypatch, set_threads

@@ -14,32 +14,31 @@ _MOST_SAVINGS = 0.02  # seconds
 # A debt is sat out this many times over, so that trying threads again costs a loop a few percent.
 _PATIENCE = 30
 _LONGEST_PAUSE = 0.25  # seconds
-# A pause is repeated while other threads of this process keep a core busy, but not for ever:
-# they may be PyTorch's, which our calls would share.
-_MOST_REPEATS = 16
+# A pause goes on while other threads of this process keep a core busy, but only up to this many
+# times its length: they may be PyTorch's, which our calls would share.
+_MOST_EXTENSION = 17
 _BUSY_CORES = 1.5
 
 
 class Account:
     """Python threads may race to update it, which at worst misjudges one call."""
 
-    _repeats: int
-
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._savings = 0.0
-        self._pause(0.0, repeats=0)
+        self._pause(0.0)
 
     def allows_threads(self) -> bool:
-        elapsed = monotonic() - self._paused_at
+        now = monotonic()
+        elapsed = now - self._watched_from
         if elapsed < self._seconds:
             return False
-        if self._repeats and process_time() - self._processor_time > _BUSY_CORES * elapsed:
-            self._pause(self._seconds, self._repeats - 1)
+        if now < self._latest_end and process_time() - self._processor_time > _BUSY_CORES * elapsed:
+            self._watch_cores()
             return False
-        self._repeats = 0
+        self._latest_end = now
         return True
 
     def record(self, saved: float, stalled: float) -> None:
@@ -48,12 +47,14 @@ class Account:
         balance = self._savings + saved - stalled
         self._savings = min(max(balance, 0.0), _MOST_SAVINGS)
         if balance < 0:
-            self._pause(min(-balance * _PATIENCE, _LONGEST_PAUSE), _MOST_REPEATS)
+            self._pause(min(-balance * _PATIENCE, _LONGEST_PAUSE))
 
-    def _pause(self, seconds: float, repeats: int) -> None:
-        self._paused_at, self._processor_time = monotonic(), process_time()
-        self._seconds = seconds
-        self._repeats = repeats
+    def _pause(self, seconds: float) -> None:
+        self._watch_cores()
+        self._seconds, self._latest_end = seconds, monotonic() + _MOST_EXTENSION * seconds
+
+    def _watch_cores(self) -> None:
+        self._watched_from, self._processor_time = monotonic(), process_time()
 
 
 _accounts: defaultdict[int, Account] = defaultdict(Account)

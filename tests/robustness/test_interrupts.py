@@ -43,6 +43,19 @@ print(cylos.mse_loss(stretched(2**20), np.zeros(2**20)))
     assert output_of(PRELUDE + script).split() == ["True", "True", "1.0"]
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_ends_a_call_of_few_but_costly_elements(threads):
+    """Its 8 million elements take seconds. The gradient's last row shows that it did not end."""
+    script = f"""
+cylos.set_num_threads({threads})
+frames, count, labels = 8000, 330, 3000
+logits, out = stretched(frames, count, 3), np.full((frames, count, 3), np.nan, np.float32)
+given = logits, stretched(count, labels), frames * stretched(count), labels * stretched(count)
+print(interrupted(lambda: cylos.ctc_loss.grad(*given, out=out), 0.05), np.isnan(out[:, -1]).all())
+"""
+    assert output_of(PRELUDE + script).split() == ["True", "True"]
+
+
 def test_a_handler_may_call_cylos_and_let_the_call_go_on():
     script = """
 seen = []

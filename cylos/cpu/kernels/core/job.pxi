@@ -17,7 +17,7 @@ ctypedef struct Layout:
     int ndim
     index shape[MAX_AXES]
     index strides[MAX_AXES]
-    bint bounded
+    bint bounded, bounds_magnitude
     double low, high
 
 ctypedef struct Operand:
@@ -55,6 +55,7 @@ ctypedef struct Job:
     bint is_in_place
     int threads
     double seconds_saved, seconds_stalled  # by using them: see _contention.py
+    double deadline  # when to look for signals next, or 0 before the first wave of tasks
     void* shared  # what a kernel's tasks have in common
     Fault fault  # the first
 

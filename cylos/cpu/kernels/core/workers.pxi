@@ -4,6 +4,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from cpython.time cimport perf_counter
 from cython.parallel cimport prange
+from libc.math cimport INFINITY
 from libc.stdint cimport uintptr_t
 
 cdef extern from "platform.h" nogil:
@@ -11,11 +12,6 @@ cdef extern from "platform.h" nogil:
 
 cdef extern from "system.h" nogil:
     double thread_seconds()
-
-cdef enum:
-    # What a thread takes before all meet again: a few milliseconds for most kernels,
-    # and a fifth of a second for the slowest.
-    WAVE_ELEMENTS = 1 << 23
 
 # Looking for signals takes the GIL, for which a busy Python thread makes us wait 5 ms.
 cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
@@ -47,14 +43,13 @@ cdef size_t workspace_size(const Job* job, Schedule schedule, size_t scratch_siz
     return CACHE_LINE + threads_for(job, &schedule) * worker_size(scratch_size) + sums_size
 
 
-cdef double take_tasks(
+cdef void take_tasks(
     const Job* job, const Schedule* schedule, char* workers, size_t pitch, int threads, int thread
 ) noexcept nogil:
-    """Run the thread's own share, then what is left of the others'. Return the processor time.
+    """Run the thread's own share, then what is left of the others', until the job's deadline.
 
     With fixed shares, a loop's arrays stay in the same caches from one call to the next.
     """
-    cdef double start = thread_seconds()
     cdef Worker* owner
     cdef index number
     cdef int i
@@ -63,49 +58,46 @@ cdef double take_tasks(
         number = fetch_add(&owner.next, 1)
         while number < owner.stop:
             run_task(job, schedule, number, <Worker*>(workers + thread * pitch))
+            if perf_counter() > job.deadline:
+                return
             number = fetch_add(&owner.next, 1)
-    return thread_seconds() - start
 
 
-cdef void run_wave(
-    Job* job, const Schedule* schedule, index first, index stop, char* workers, size_t pitch
-) noexcept nogil:
-    cdef int threads = min(job.threads, stop - first), thread
-    cdef index number
-    if threads <= 1:
-        for number in range(first, stop):
-            run_task(job, schedule, number, <Worker*>workers)
+cdef void run_wave(Job* job, const Schedule* schedule, char* workers, size_t pitch) noexcept nogil:
+    """Let all threads take tasks, and account for the time that this saves."""
+    cdef int threads = threads_for(job, schedule), thread
+    if threads == 1:
+        take_tasks(job, schedule, workers, pitch, 1, 0)
         return
-    cdef double start = perf_counter(), work = 0
-    cdef Worker* worker
-    for thread in range(threads):
-        worker = <Worker*>(workers + thread * pitch)
-        worker.next = first + (stop - first) * thread // threads
-        worker.stop = first + (stop - first) * (thread + 1) // threads
+    cdef double start = perf_counter(), work = 0, own_start
     for thread in prange(threads, num_threads=threads, schedule="static"):
-        work += take_tasks(job, schedule, workers, pitch, threads, thread)
+        own_start = thread_seconds()
+        take_tasks(job, schedule, workers, pitch, threads, thread)
+        work += thread_seconds() - own_start
     cdef double elapsed = perf_counter() - start
     job.seconds_saved += work - elapsed
     job.seconds_stalled += elapsed - work / threads
 
 
 cdef int run_waves(Job* job, const Schedule* schedule, char* workers, size_t pitch) except -1 nogil:
-    """Signal handlers run between two waves, where they are free to raise or to call cylos."""
-    cdef index elements = elements_in(job)
-    if elements <= WAVE_ELEMENTS or job.is_in_place:  # stopping would leave its input half written
-        run_wave(job, schedule, 0, schedule.tasks, workers, pitch)
-        return 0
-    cdef index size = job.threads * ceil_div(WAVE_ELEMENTS, ceil_div(elements, schedule.tasks))
-    cdef index first = 0, stop
-    cdef double last_check = perf_counter()
-    while first < schedule.tasks:
-        stop = schedule.tasks if schedule.tasks - first < 2 * size else first + size
-        run_wave(job, schedule, first, stop, workers, pitch)
-        first = stop
-        if perf_counter() - last_check > SECONDS_BETWEEN_SIGNAL_CHECKS:
-            with gil:
-                PyErr_CheckSignals()
-            last_check = perf_counter()
+    """Signal handlers run between two waves, where they are free to raise or to call cylos.
+
+    A wave ends by the clock, since one element may cost a thousand times as much as another.
+    """
+    cdef const Worker* worker
+    cdef int thread
+    if job.is_in_place:  # stopping would leave its input half written
+        job.deadline = INFINITY
+    elif job.deadline == 0:
+        job.deadline = perf_counter() + SECONDS_BETWEEN_SIGNAL_CHECKS
+    for thread in range(threads_for(job, schedule)):
+        worker = <const Worker*>(workers + thread * pitch)
+        while worker.next < worker.stop:
+            run_wave(job, schedule, workers, pitch)
+            if perf_counter() > job.deadline:
+                with gil:
+                    PyErr_CheckSignals()
+                job.deadline = perf_counter() + SECONDS_BETWEEN_SIGNAL_CHECKS
     return 0
 
 
@@ -118,10 +110,16 @@ cdef int run_in(void* workspace, Job* job, Schedule schedule, size_t scratch_siz
     schedule.piece_sums = <double*>(workers + threads * pitch)
     for thread in range(threads):
         (<Worker*>(workers + thread * pitch))[0] = Worker(
-            workers + thread * pitch + CACHE_LINE, NO_FAULT, 0, 0
+            workers + thread * pitch + CACHE_LINE,
+            NO_FAULT,
+            schedule.tasks * thread // threads,
+            schedule.tasks * (thread + 1) // threads,
         )
 
-    run_waves(job, &schedule, workers, pitch)
+    if schedule.tasks == 1:  # a small call would feel the cost of reading the clock
+        run_task(job, &schedule, 0, <Worker*>workers)
+    else:
+        run_waves(job, &schedule, workers, pitch)
 
     for thread in range(threads):
         job.fault = earlier(job.fault, (<Worker*>(workers + thread * pitch)).fault)
