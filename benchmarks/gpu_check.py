@@ -35,10 +35,10 @@ def fill_kernel_cache() -> str:
     """Otherwise each process of tests would compile every kernel for itself."""
     import cupy
 
-    from cylos.gpu._source import ENTRY, OPTIONS
+    from cylos.gpu._source import ENTRY
     from tests.support.gpu_kernels import every_kernel
 
-    kernels = [cupy.RawKernel(kernel.source, ENTRY, OPTIONS) for kernel in every_kernel()]
+    kernels = [cupy.RawKernel(kernel.source, ENTRY, kernel.options) for kernel in every_kernel()]
     with ThreadPoolExecutor(WORKERS) as pool:  # NVRTC runs without the GIL
         list(pool.map(cupy.RawKernel.compile, kernels))
     return f"{len(kernels)} compiled"

@@ -50,6 +50,10 @@ def in_place(x, y, *, k=2.0):
         lambda x, y: special.xlogy(x, y) + special.xlogy(0, y),
         lambda x, y: np.exp(np.where(x > 0, 1, 1)) * special.gammaln(x**0 * 3) + 0 * x,
         lambda x, y: y,
+        lambda x, y: abs(x) ** (np.where(x > 0, 2.0, 2.0) - 2),
+        lambda x, y: x * ((x > 0).astype(bool) + (y >= 0)) + (abs(x > 0) + (y >= 0)),
+        lambda x, y: (x.astype(bool) + (x < 1)) * 3 + ((x > 0).astype(int) + (x > -1)),
+        lambda x, y, *, k=2.0: x * ((k > 0) + (k > 1)) + ((k > 0) + (x > 0)),
     ],
 )
 def test_a_function_means_what_it_does_to_numpy(function):
@@ -77,6 +81,8 @@ def assigning(x, y):
         (lambda x, y: special.erf(x), "use erf"),
         (lambda x, y: x % 2, "use remainder"),
         (lambda x, y: x & y, "bitwise_and: .*comparisons"),
+        (lambda x, y: x > 0 & y, "bitwise_and: .*own parentheses"),
+        (lambda x, y: (x > 0).astype(np.uint8), r"astype\(uint8\): .*wrap around"),
         (lambda x, y: math.exp(x), "math module: use NumPy's"),
         (lambda x, y: np.mean(x), "use mean: .*reduction"),
         (lambda x, y: np.add.reduce(x), "use add.reduce"),

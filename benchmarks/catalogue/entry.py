@@ -81,6 +81,10 @@ class Entry:
         """Those of them that may lack its last axis."""
         return self._with_extent("PER_ROW_OR_BROADCAST")
 
+    def broadcasting(self, name: str, lengths: Shape, shape: Shape) -> Shape:
+        """Return these trailing lengths of `shape`, in a form that is not taken for the rows'."""
+        return (1, *lengths) if name in self.by_row and len(lengths) == len(shape) - 1 else lengths
+
     @property
     def over_classes(self) -> bool:
         """It takes class ids, and one weight for each class."""

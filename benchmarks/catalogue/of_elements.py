@@ -194,10 +194,10 @@ def soft_margin_loss(x: Array, t: Array) -> Terms:
 
 @case(
     input=scores,
-    target=[signs, coin_flips],
+    target=[signs, probabilities],
     options={"margin": [-0.5, 2.0]},
     kinks=[
-        Kink([[1, 1, 1], [-1, 1, 0]], [-1, 1, 0]),
+        Kink([[1, 1, 1], [-1, 1, 0.5]], [-1, 1, 0]),
         Kink([[0, -0.0], [-1, -1]], [-1, -1], {"margin": 0.0}),
     ],
 )
@@ -241,6 +241,26 @@ def kl_div(x: Array, t: Array, log_target: bool = False) -> Terms:
     return elementwise(loss, [-probability], [], target=of_target)
 
 
+def _deviance(t: Array, log_ratio: Array, a: Real = 1, b: Real = 0) -> Array:
+    """Half of Tweedie's, and by default Poisson's, in a form that is stable near its minimum."""
+    upper, lower = (np.expm1(c * log_ratio) / c if c else log_ratio for c in (a, b))
+    return t**a * (upper - lower)
+
+
+def _drift(log_mean: Array, t: Array, slope: Array, curvature: Array) -> Array:
+    """How far a loss moves, in eps, when the logarithms of its mean and its target are rounded."""
+    reach = np.maximum(np.maximum(abs(log_mean), times(t != 0, abs(np.log(t)))), 1)
+    return times(abs(slope) + times(abs(curvature), reach * 2.0**-21), reach)
+
+
+def _near_minimum(terms: Terms, is_near: Array, loss: Array, slack: Array) -> Terms:
+    """There the terms cancel, and so their sizes would allow a result with no right digit."""
+    return terms._replace(
+        loss=np.where(is_near, loss, terms.loss),
+        loss_slack=np.where(is_near, np.fmin(slack, terms.loss_slack), terms.loss_slack),
+    )
+
+
 @case(
     input=amounts,
     target=[counts, amounts],
@@ -254,15 +274,22 @@ def poisson_nll_loss(
     x: Array, t: Array, log_input: bool = True, full: bool = False, eps: float = 1e-8
 ) -> Terms:
     stirling = [times(full & (t > 1), term) for term in (t * np.log(t), -t)]
-    stirling += [times(full & (t > 1), np.log(2 * np.pi * t) / 2), nan_if_nan(t)]
+    spread = np.log(2 * np.arccos(x.dtype.type(-1)) * t) / 2
+    stirling += [times(full & (t > 1), spread), nan_if_nan(t)]
     of_stirling = [times(full & (t > 1), term) for term in (np.log(t), 1 / (2 * t))]
     if log_input:
-        loss = with_limit([times(t, -x)], np.exp(x))
-        return elementwise(loss + stirling, [np.exp(x), -t], [np.exp(x)], target=[-x, *of_stirling])
-    rate = x + eps
-    loss = [*with_limit([times(t, -np.log(rate))], x), t, -t]  # the rate is rounded
-    grad, of_target = [1, times(t, -1 / rate), nan_if_nan(x)], [1, -1, -np.log(rate), *of_stirling]
-    return elementwise(loss + stirling, grad, [times(t, rate**-2)], target=of_target)
+        rate, log_rate, added = np.exp(x), x, 0
+        loss = with_limit([times(t, -x)], rate)
+        terms = elementwise(loss + stirling, [rate, -t], [rate], target=[-x, *of_stirling])
+    else:
+        rate, log_rate, added = x + eps, np.log(x + eps), eps
+        loss = [*with_limit([times(t, -log_rate)], x), t, -t]  # the rate is rounded
+        grad, of_target = [1, times(t, -1 / rate), nan_if_nan(x)], [1, -1, -log_rate, *of_stirling]
+        terms = elementwise(loss + stirling, grad, [times(t, rate**-2)], target=of_target)
+    log_ratio = log_rate - np.log(t)
+    whole = _deviance(t, log_ratio) + spread
+    slack = 4 * (whole + added + _drift(log_rate, t, rate - t, rate))
+    return _near_minimum(terms, full & (t > 1) & (abs(log_ratio) < 1), whole - added, slack)
 
 
 @case(
@@ -293,7 +320,11 @@ def tweedie_loss(x: Array, t: Array, power: float = 1.5) -> Terms:
         of_target = with_limit([-np.exp(b * x) / b], base**b / b)
     exponents = np.maximum(abs(x), times(t != 0, abs(np.log(abs(t))))) * max(abs(a), abs(b))
     eps = 4 + times(power not in (1, 2), 2 + 2 * np.minimum(exponents, 1000))
-    return elementwise(loss, [upper, -lower], [a * upper, -b * lower], eps=eps, target=of_target)
+    terms = elementwise(loss, [upper, -lower], [a * upper, -b * lower], eps=eps, target=of_target)
+    log_ratio = x - np.log(t)
+    stable = _deviance(t, log_ratio, a, b)
+    slack = eps * stable + 8 * _drift(x, t, terms.grad, terms.hessian)
+    return _near_minimum(terms, (abs(log_ratio) < 1) & np.isfinite(terms.loss), stable, slack)
 
 
 @case(
@@ -323,17 +354,8 @@ def gaussian_nll_loss(
 BERNOULLI = [(2, 1, 6), (4, -1, 30), (6, 1, 42), (8, -1, 30), (10, 5, 66), (12, -691, 2730)]
 
 
-def _log_rising(t: Array, r: Array) -> Array:
-    """log(Gamma(t + r) / Gamma(r)) - t log(r), with no term of r's size."""
-    z, steps = r + 30, np.log1p(t[..., None] / (r[..., None] + np.arange(30))).sum(-1)
-    series = sum(
-        a * ((z + t) ** (1 - n) - z ** (1 - n)) / (b * n * (n - 1)) for n, a, b in BERNOULLI
-    )
-    return (z + t - 0.5) * np.log1p(t / z) - t + t * np.log1p(30 / r) + series - steps
-
-
 def _digamma_rise(t: Array, r: Array) -> Array:
-    """digamma(t + r) - digamma(r), likewise."""
+    """digamma(t + r) - digamma(r), with no term of r's size."""
     z, steps = r + 30, r[..., None] + np.arange(30)
     series = sum(a * (z**-n - (z + t) ** -n) / (b * n) for n, a, b in BERNOULLI)
     return (
@@ -345,33 +367,38 @@ def _digamma_rise(t: Array, r: Array) -> Array:
 
 
 def _shifted_gamma(x: Array) -> tuple[Array, Array]:
-    """log Gamma and digamma, by the recurrence and then Stirling's series."""
-    z, steps = x + 30, x[..., None] + np.arange(30)
+    """log(x!) - (x log x - x) and digamma(x + 1), by the recurrence and then Stirling's series."""
+    z, steps = x + 30, x[..., None] + np.arange(1, 31)
     terms = {n: a / (b * z**n) for n, a, b in BERNOULLI}
-    stirling = (z - 0.5) * np.log(z) - z + np.log(2 * np.arccos(x.dtype.type(-1))) / 2
-    log_gamma = stirling + z * sum(term / (n * (n - 1)) for n, term in terms.items())
-    digamma = np.log(z) - 0.5 / z - sum(term / n for n, term in terms.items())
-    return log_gamma - np.log(steps).sum(-1), digamma - (1 / steps).sum(-1)
+    excess = np.log(2 * np.arccos(x.dtype.type(-1)) * z) / 2
+    excess += z * sum(term / (n * (n - 1)) for n, term in terms.items())
+    excess += times(x, np.log1p(30 / x)) - 30 - np.log(steps / z[..., None]).sum(-1)
+    digamma = np.log(z) + 0.5 / z - sum(term / n for n, term in terms.items())
+    return excess, digamma - (1 / steps).sum(-1)
 
 
 @case(input=scores, target=[counts, amounts], total_count=[amounts, huge_amounts])
 def negative_binomial_nll_loss(x: Array, t: Array, r: Array) -> Terms:
+    """In the saddle-point form, which tests/conformance holds against the textbook one."""
     shape, (x, t, r) = r.shape, np.broadcast_arrays(x, t, r)
-    (of_sum, sum_slope), (of_r, _), (of_t, t_slope) = map(_shifted_gamma, (t + r, r, t + 1))
+    (of_sum, sum_slope), (of_r, _), (of_t, t_slope) = map(_shifted_gamma, (t + r, r, t))
     p, q = 1 / (1 + r / np.exp(x)), 1 / (1 + np.exp(x) / r)
     lift, lesser = np.log1p(np.exp(-abs(x - np.log(r)))), np.minimum(x, np.log(r))
-    softplus = np.maximum(x - np.log(r), 0) + lift
-    rising = times(t != 0, _log_rising(t, r))
-    blur = times(t != 0, 1 + t + np.where(r < 10, abs(of_r) + abs(of_sum) + t * abs(np.log(r)), 0))
-    # The rounding of x - log(r), and the terms that the kernels subtract.
-    sizes = blur + times(x > np.log(r), r * abs(np.log(r)))
-    loss = [times(t != 0, of_t), -rising, times(t, lift), times(t, -lesser), r * softplus]
-    spread = times(t != 0, _digamma_rise(t, r))
-    return elementwise(
-        [*loss, sizes / 2, -sizes / 2],
+    slope, rise, surprise = r * p - t * q, np.log1p(t / r), softplus(x - np.log(r))
+
+    def deviance(count: Array, log_ratio: Array, excess: Array) -> Array:
+        far = excess - times(count, log_ratio)
+        return np.where(abs(log_ratio) < 1, _deviance(count, log_ratio), far)
+
+    loss = deviance(t, np.log1p(r / t) - softplus(np.log(r) - x), slope)
+    loss += deviance(r, rise - surprise, -slope) + times(t != 0, of_t + of_r - of_sum + rise)
+    terms = elementwise(
+        [loss],
         [r * p, -t * q],
         [(r + t) * p * q],
         eps=8,
-        target=[t_slope, -sum_slope, np.log(r), lift, -lesser, 2, -2],
-        total_count=[softplus, -spread, t * q / r, -p],
+        target=[t_slope, -sum_slope, 1 / (t + r), np.log(r), lift, -lesser, 2, -2],
+        total_count=[surprise, -times(t != 0, _digamma_rise(t, r)), t * q / r, -p],
     ).with_other("total_count", shape=shape)
+    slack = 8 * (abs(loss) + times(t != 0, 3) + _drift(x, t, slope, terms.hessian))
+    return terms._replace(loss_slack=slack)

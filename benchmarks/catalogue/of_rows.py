@@ -65,8 +65,9 @@ def cross_entropy(
     if softcap:
         slope, bend = np.cosh(x / softcap) ** -2, -2 * np.tanh(x / softcap) / softcap
         slope_eps = 6 + 2 * np.minimum(abs(x) / softcap, 1000)
-        x = softcap * np.tanh(x / softcap)
-        blur = 6 * abs(x).max(axis=-1, keepdims=True)
+        capped = softcap * np.tanh(x / softcap)
+        blur = 6 * abs(capped).max(axis=-1, keepdims=True)
+        x = np.where(x == -np.inf, x, capped)
     gap, p, log_total = softmax_parts(x)
     p_slack = times(p, eps + gap + blur)
     others, others_slack = sum_of_others(p), sum_of_others(p_slack)
@@ -210,7 +211,7 @@ def cosine_embedding_loss(x: Array, y: Array, t: Array, margin: float = 0.0) -> 
     anchor=scores,
     positive=scores,
     negative=scores,
-    options={"margin": [0.2, 9.0], "p": [1.0, 3.0, 40.0], "eps": [0.0, 0.25], "swap": [True]},
+    options={"margin": [0.2, 9.0], "p": [0.5, 1.0, 3.0, 40.0], "eps": [0.0, 0.25], "swap": [True]},
     kinks=[Kink([[0, 0], [2, 0], [0, 3]], [-1, 1], {"eps": 0.0})],
 )
 def triplet_margin_loss(
@@ -229,9 +230,9 @@ def triplet_margin_loss(
         d, blur = (x - y) + eps, abs(x - y) + abs(eps)
         norm = row_sum(abs(d) ** p) ** (1 / p) + 0 * row_sum(d)
         slope = times(np.sign(d), (abs(d) / norm) ** (p - 1))
-        slack = 8 * norm + 2 * row_sum(abs(slope) * blur)
+        slack = 8 * max(1, 1 / p) * norm + 2 * row_sum(abs(slope) * blur)
         drift = times(d != 0, 2 * blur / abs(d) + slack / norm + 2 * abs(np.log(abs(d) / norm)))
-        return norm, slack, slope, abs(slope) * (12 + times(p - 1, drift))
+        return norm, slack, slope, abs(slope) * (12 + times(abs(p - 1), drift))
 
     near, far, other = distance(a, b), distance(a, c), distance(b, c)
     share = swap * np.where(other[0] < far[0], 1, (other[0] == far[0]) / 2)

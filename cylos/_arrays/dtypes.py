@@ -47,7 +47,7 @@ def float_dtype(name: str, dtype: Dtype) -> Dtype:
             f"{name} has dtype {dtype}, expected float16, bfloat16, float32 or float64: "
             "convert it with .astype(np.float64)"
         )
-    return FLOAT64 if is_integer(dtype) else dtype
+    return FLOAT64 if is_integer(dtype) else dtype.newbyteorder("=")
 
 
 def computing_dtype(float_type: Dtype) -> Dtype:

@@ -36,6 +36,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Real, ...]]] = {
     "negative": lambda _, x: (-1,),
     "magnitude": lambda _, x: (Traced("sign", x),),
     "sign": lambda _, x: (0,),
+    "mask": lambda _, x: (0,),
     "power": _of_power,
     "sqrt": lambda result, x: (0.5 / result,),
     "exp": lambda result, x: (result,),

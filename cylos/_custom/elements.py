@@ -23,6 +23,7 @@ _SUPPORTED = (
 )
 _USE_WHERE = "compute both sides, and choose with np.where"
 _REDUCING = "return one element's loss, and let the call's `reduction` sum or average it"
+_BITWISE = ("bitwise_and", "bitwise_or", "invert")
 _REDUCTIONS = ("sum", "mean", "average", "max", "min", "amax", "amin", "dot", "matmul", "norm")
 
 
@@ -65,10 +66,13 @@ class Element(NDArrayOperatorsMixin):
             _refuse(f"{name}.{method}", _REDUCING)
         if keywords or not (out is None or isinstance(out, Element)):
             _refuse(f"{name} with {next(iter(keywords), 'out')}=", "leave that keyword out")
-        if all(map(_is_condition, inputs)):
+        if name in _BITWISE:
+            inputs = tuple(map(_as_mask, inputs))
+        # Comparisons of options are Python's own bools, which add up as numbers do.
+        if all(map(_is_condition, inputs)) and (name != "add" or any(map(_varies, inputs))):
             name = OF_CONDITIONS.get(name, name)
         if name.startswith("bitwise_") or name == "invert":
-            _refuse(name, "& | and ~ join comparisons, each in its own parentheses")
+            _refuse(name, "& | and ~ join bool arrays and comparisons, each in its own parentheses")
         if name not in FUNCTIONS:
             _refuse(name, _remedy_for(name))
         cost = _GAMMALN_OPERATIONS if name == "gammaln" else 1
@@ -89,7 +93,12 @@ class Element(NDArrayOperatorsMixin):
         _refuse(function.__name__, _remedy_for(function.__name__))
 
     def astype(self, dtype: Any) -> "Element":
-        if np.dtype(dtype).kind != "f" and not self._is_condition:
+        kind = np.dtype(dtype).kind
+        if kind == "b":
+            return self.__array_ufunc__(np.not_equal, "__call__", self, 0)
+        if kind == "u":
+            _refuse(f"astype({np.dtype(dtype)})", "its differences wrap around, so use float")
+        if kind != "f" and not (kind == "i" and self._is_condition):
             _refuse(f"astype({np.dtype(dtype)})", "the first array sets the precision")
         return self._applying(FUNCTIONS["positive"], [self])
 
@@ -100,8 +109,7 @@ class Element(NDArrayOperatorsMixin):
                 f"with gammaln counting as {_GAMMALN_OPERATIONS}"
             )
         value = function(*(x if x is None else _value_of(x) for x in inputs))
-        varies = any(isinstance(x, Element) and x._varies for x in inputs)
-        return Element(value, self._counter, varies)
+        return Element(value, self._counter, any(map(_varies, inputs)))
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"a custom loss cannot use .{name}: {_remedy_for(name)}")
@@ -131,6 +139,18 @@ def _is_number(x: object) -> bool:
 
 def _is_condition(x: object) -> bool:
     return x._is_condition if isinstance(x, Element) else isinstance(x, bool | np.bool_)
+
+
+def _varies(x: object) -> bool:
+    return isinstance(x, Element) and x._varies
+
+
+def _as_mask(x: Any) -> Any:
+    """An array that meets & | or ~ holds bools, unless it is the first, which has the gradient."""
+    value = x._value if isinstance(x, Element) else None
+    if isinstance(value, Traced) and value.operation == "argument" and value.operands != (0,):
+        return Element(Traced("mask", value), x._counter, is_condition=True)
+    return x
 
 
 def _value_of(x: Any) -> Real:

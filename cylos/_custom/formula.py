@@ -4,9 +4,10 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from cylos._custom.derivatives import derivative
+from cylos._custom.functions import nan_if_nan
 from cylos._custom.lowering import lowered
 from cylos._declarations.formula import Formula, Terms
-from cylos._tracing.program import Program, Step, program_for, replayed
+from cylos._tracing.program import Program, Real, Step, Traced, program_for, replayed
 
 Names = tuple[str, ...]
 
@@ -18,6 +19,8 @@ class CustomFormula(Formula[...]):
         """The last step is the loss."""
         self._declare("custom", arguments, options)
         self._steps = steps
+        places = (int(steps[s.operands[0]].literal) for s in steps if s.operation == "mask")
+        self.masks = tuple(arguments[i] for i in places)  # the arrays that it takes for bools
 
     def trace(self) -> Program:
         return self._with_derivatives
@@ -27,7 +30,15 @@ class CustomFormula(Formula[...]):
         loss = Program([*self._steps], [len(self._steps) - 1])
         grads = {name: derivative(loss, i) for i, name in enumerate(self.arguments)}
         hessian = derivative(program_for([grads[self.arguments[0]]]), 0)
-        return lowered(self._program_of(Terms(replayed(loss)[-1], grads, hessian)))
+        grads = {name: self._unless_masks_are_nan(grad) for name, grad in grads.items()}
+        value = self._unless_masks_are_nan(replayed(loss)[-1])
+        return lowered(self._program_of(Terms(value, grads, hessian)))
+
+    def _unless_masks_are_nan(self, term: Real) -> Real:
+        """A mask that is missing or out of range is NaN, which a condition would take for true."""
+        for name in self.masks:
+            term = nan_if_nan(Traced("argument", self.arguments.index(name)), term)
+        return term
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Dask's workers get the program, and need not be able to import the function."""

@@ -21,7 +21,7 @@ def where(condition: Real, a: Real, b: Real) -> Real:
     return choice(condition != 0, a, b)
 
 
-def _nan_if_nan(x: Real, result: Real) -> Real:
+def nan_if_nan(x: Real, result: Real) -> Real:
     return choice(x == x, result, x)
 
 
@@ -32,9 +32,9 @@ def _extreme(is_first: Real, is_second: Real, a: Real, b: Real) -> Real:
 
 def clip(x: Real, low: "Real | None", high: "Real | None") -> Real:
     if low is not None:
-        x = choice(x < low, low, _nan_if_nan(low, x))
+        x = choice(x < low, low, nan_if_nan(low, x))
     if high is not None:
-        x = choice(x > high, high, _nan_if_nan(high, x))
+        x = choice(x > high, high, nan_if_nan(high, x))
     return x
 
 
@@ -62,12 +62,14 @@ LOGIC: dict[str, Function] = {
     "logical_and": lambda a, b: where(a, where(b, 1.0, 0.0), 0.0),
     "logical_or": lambda a, b: where(a, 1.0, where(b, 1.0, 0.0)),
     "logical_not": lambda a: where(a, 0.0, 1.0),
+    "truth": lambda a: where(a, 1.0, 0.0),
 }
 # What NumPy makes of these when all of their arguments are conditions.
 OF_CONDITIONS = {
     **dict.fromkeys(["bitwise_and", "multiply", "minimum"], "logical_and"),
     **dict.fromkeys(["bitwise_or", "add", "maximum"], "logical_or"),
     "invert": "logical_not",
+    "absolute": "truth",
 }
 FUNCTIONS: dict[str, Function] = {
     "add": _operation("+"),
@@ -83,7 +85,7 @@ FUNCTIONS: dict[str, Function] = {
     "maximum": lambda a, b: _extreme(a > b, a < b, a, b),
     "logaddexp": _logaddexp,
     "log_expit": lambda x: negative(_logaddexp(0.0, negative(x))),
-    "xlogy": lambda a, b: _nan_if_nan(b, guarded_product(a, Traced("log", b))),
+    "xlogy": lambda a, b: nan_if_nan(b, guarded_product(a, Traced("log", b))),
     **{name: _operation(name) for name in ("sign", "sqrt", "exp", "expm1", "log", "log1p")},
     **{name: _operation(name) for name in ("tanh", "expit", "gammaln")},
     **COMPARISONS,

@@ -10,7 +10,7 @@ from cylos._custom.elements import trace
 from cylos._custom.formula import CustomFormula, Names, formula_for
 from cylos._declarations.formula import MAX_ARGUMENTS
 from cylos._declarations.kernel import MAX_OPTIONS, grad_of
-from cylos._declarations.operator import Argument, Declaration, Extent, Selection
+from cylos._declarations.operator import PROBABILITY, Argument, Declaration, Extent, Selection
 from cylos._declarations.options import real_number, shown
 from cylos._losses.interface import Common, Interface
 from cylos._losses.loss import SecondOrderLoss
@@ -67,10 +67,10 @@ def custom_loss(function: Callable[..., Any]) -> SecondOrderLoss[...]:
     function : callable
         Its 2 to 6 positional parameters are arrays: the first two of one shape, and any more
         broadcast to it. Up to 8 keyword-only ones are numbers, which may change from call to call.
-        It may use up to 1000 operations: arithmetic, powers, comparisons and their ``&``, ``|``
-        and ``~``, NumPy's `where`, `clip`, `minimum`, `maximum`, `abs`, `sign`, `square`, `sqrt`,
-        `exp`, `expm1`, `log`, `log1p`, `logaddexp` and `tanh`, and SciPy's `expit`, `log_expit`,
-        `xlogy` and `gammaln`.
+        It may use up to 1000 operations: arithmetic, powers, comparisons, the ``&``, ``|`` and
+        ``~`` of those and of bool arrays, NumPy's `where`, `clip`, `minimum`, `maximum`, `abs`,
+        `sign`, `square`, `sqrt`, `exp`, `expm1`, `log`, `log1p`, `logaddexp` and `tanh`, and
+        SciPy's `expit`, `log_expit`, `xlogy` and `gammaln`.
 
     Examples
     --------
@@ -116,8 +116,10 @@ def _loss_for(state: State) -> CustomLoss:
 def new_custom_loss(state: State) -> CustomLoss:
     formula = formula_for(state.arrays, state.options, state.steps)
     extents = [Extent.SAME] * 2 + [Extent.BROADCAST] * (len(state.arrays) - 2)
+    # Of other numbers than 0 and 1, NumPy's & | and ~ would work on the bits.
+    bounds = [PROBABILITY if name in formula.masks else None for name in state.arrays]
     declaration = Declaration(
-        dict(zip(state.arrays, map(Argument, extents), strict=True)),
+        dict(zip(state.arrays, map(Argument, extents, bounds), strict=True)),
         dict.fromkeys(state.options, real_number),
         wrt=state.arrays[0],
     )

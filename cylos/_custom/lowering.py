@@ -60,7 +60,7 @@ def _power(base: Real, exponent: Real) -> Real:
     if exponent < 0:
         return Traced("/", 1, _power(base, -exponent))
     if exponent <= 1:
-        return base if exponent == 1 else sqrt(base)
+        return {0: 1.0, 0.5: sqrt(base), 1: base}[exponent]
     if exponent % 2:
         return _power(base, exponent - 1) * base
     half = _power(base, exponent / 2)
@@ -80,6 +80,7 @@ _FUNCTIONS: dict[str, Callable[..., Real]] = {
     "magnitude": magnitude,
     "times": lambda coefficient, x: choice(coefficient == 0, 0.0, coefficient * x),
     "where": choice,
+    "mask": lambda x: x,
     "sign": lambda x: choice(x > 0, 1.0, choice(x < 0, -1.0, x)),
     "gap": _lower_gap,
     "power": _power,

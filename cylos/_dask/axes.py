@@ -22,7 +22,6 @@ class Axes(NamedTuple):
     shape: Shape
     batch: Shape
     placements: Mapping[str, Placement]
-    per_row: tuple[str, ...]  # the arguments that lack the last axis
     rows: Shape  # the core axis, if there is one
     uncounted: Shape  # those that a mean does not count
     mean_weights: tuple[str, ...]  # the arguments that a mean's denominator reads
@@ -56,7 +55,6 @@ def find_axes(arrays: Mapping[str, Array], query: Query) -> Axes:
         shape,
         aligned.batch,
         loss.placements,
-        aligned.per_row,
         after_batch(rows),
         after_batch(loss.uncounted),
         tuple(loss.mean_weights),

@@ -31,8 +31,6 @@ def evaluate_lazily(request: Request) -> dict[str, Array]:
         )
     query, arrays = request.query, arrays_of(request, _lazy_or_in_memory)
     axes = find_axes(arrays, query)
-    # A chunk of an array that broadcasts may happen to have the shape of its block's rows.
-    query = query._replace(settings=query.settings._replace(per_row=axes.per_row))
     if not query.results:
         task = _denominator_task(arrays, axes, query, request.check)
         return {"denominator": _lazy_denominator(task, arrays, axes)}
@@ -46,7 +44,7 @@ def evaluate_lazily(request: Request) -> dict[str, Array]:
         if is_dask_array(denominator):
             denominator = denominator.map_blocks(checked_denominator, meta=denominator)
     else:
-        denominator = _denominator_of_mean(arrays, axes, query)
+        denominator = _denominator_of_mean(arrays, axes, query, request.check)
         if query.results == ("value",) and is_dask_array(denominator):  # no block has to wait
             total = _from_blocks(arrays, request, query._replace(reduction="sum"))["value"]
             mean = total.map_blocks(divide, denominator.rechunk(total.chunks), meta=total)
@@ -81,12 +79,14 @@ def _lazy_or_in_memory(name: str, value: Any) -> Array:
     return array if array.size else np.empty(array.shape, array.dtype)
 
 
-def _denominator_of_mean(arrays: Mapping[str, Array], axes: Axes, query: Query) -> Array:
+def _denominator_of_mean(
+    arrays: Mapping[str, Array], axes: Axes, query: Query, check: bool
+) -> Array:
     """Find it now if that reads no Dask array, so that no block has to wait for it."""
     if not axes.mean_weights:
         return np.full(axes.batch, axes.mean_count, FLOAT64)
     weights = [arrays[name] for name in axes.mean_weights]
-    task = _denominator_task(arrays, axes, query, check=False)  # the blocks will check
+    task = _denominator_task(arrays, axes, query, check)
     if any(map(is_dask_array, weights)):
         return _lazy_denominator(task, arrays, axes)
     return task(tuple(slice(0, length) for length in axes.shape), *weights)["denominator"]

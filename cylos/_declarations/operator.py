@@ -11,14 +11,26 @@ import numpy as np
 from cylos._arrays.dtypes import Dtype
 from cylos._declarations.kernel import Kernel
 
-Bounds = tuple[float, float]
 Check = Callable[[str, Any], Any]  # takes an option's name and value, and returns a plain value
 
-PROBABILITY = (0.0, 1.0)
+
+class Bounds(NamedTuple):
+    """The values that an array may hold, both ends included."""
+
+    low: float
+    high: float
+    of_magnitude: bool = False  # the sign is then free
+
+
+LEAST_NORMAL = float(np.finfo(np.float64).tiny)  # as a bound, it is float32's for that type
+
+PROBABILITY = Bounds(0.0, 1.0)
 # Smoothing and half-precision arithmetic leave targets slightly outside [0, 1].
-NEARLY_PROBABILITY = (-0.01, 1.01)
-NON_NEGATIVE = (0.0, inf)
-POSITIVE = (float(np.finfo(np.float64).tiny), inf)  # raised to float32's for that type
+NEARLY_PROBABILITY = Bounds(-0.01, 1.01)
+NON_NEGATIVE = Bounds(0.0, inf)
+POSITIVE = Bounds(LEAST_NORMAL, inf)
+# Labels of 0 and 1 are a common mistake where 1 and -1 are meant, and would train in silence.
+SIGNS = Bounds(LEAST_NORMAL, inf, of_magnitude=True)
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -36,7 +48,7 @@ class Extent(Enum):
 
     SAME = auto()
     BROADCAST = auto()
-    PER_ROW_OR_BROADCAST = auto()  # without the last axis, or else as BROADCAST
+    PER_ROW_OR_BROADCAST = auto()  # with one axis fewer it lacks the last, or else as BROADCAST
     PER_CLASS = auto()  # the core axis alone
     PER_SAMPLE = auto()  # it broadcasts to all but the core axis
     IDS = auto()  # all but the core axis. It holds class ids.
@@ -71,6 +83,7 @@ class Declaration:
     options: Mapping[str, Check] = field(default_factory=dict)
     core_axis: CoreAxis = CoreAxis.NONE
     is_at_most_2d: bool = False
+    refuses_one_class: str = ""  # the reason, if its core axis needs two or more
     has_frames: bool = False  # the first array's first axis is time, which a sample takes in too
     # A loss's usual ones follow from the rest. Any that it declares are sums for each class.
     results: Mapping[str, Output] = field(default_factory=dict)
@@ -99,7 +112,6 @@ class Settings(NamedTuple):
     ignore_index: int | None = None
     bounds: tuple[tuple[str, Bounds], ...] = ()  # in place of the declared ones
     probability_kernel: Kernel | None = None  # takes over where the target holds those
-    per_row: tuple[str, ...] | None = None  # the arrays that lack the last axis, if already known
     blank: int | None = None  # the class that no sequence may list
 
 
@@ -112,5 +124,6 @@ class Selection(NamedTuple):
 
 
 INPUT_AND_TARGET = {"input": Argument(), "target": Argument()}
+INPUT_AND_SIGNS = {"input": Argument(), "target": Argument(bounds=SIGNS)}
 ELEMENT_WEIGHT = Argument(Extent.BROADCAST, differentiable=False)
 CLASS_WEIGHT = Argument(Extent.PER_CLASS, differentiable=False)

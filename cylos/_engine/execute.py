@@ -122,10 +122,13 @@ def prepare(backend: Backend, call: Call, operands: dict[str, Array], in_place: 
     # In place, nothing is written until all has been checked.
     validates = check and in_place and pipeline.validation is not None
     launchers = launchers[0 if validates else len(launchers) - len(pipeline.stages) :]
-    # The validation meets every value, and so does the last stage. One wait is enough.
-    enough = 0 if validates else len(launchers) - 1
+    # Where a check waits for the device, few steps make one. The validation meets every value,
+    # and so does the last stage, but for the weights that a denominator sums.
+    checking = {int(validates)} if pipeline.checked_first else set()
+    if pipeline.expected.keys() - pipeline.checked_first:
+        checking.add(0 if validates else len(launchers) - 1)
     steps = [
-        Step(plan, launch, check and (i == enough or not backend.waits_to_check))
+        Step(plan, launch, check and (i in checking or not backend.waits_to_check))
         for i, (plan, launch) in enumerate(launchers)
     ]
     return Prepared(backend, pipeline, steps)

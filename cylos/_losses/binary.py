@@ -7,6 +7,7 @@ from cylos._arrays.conversion import Array
 from cylos._declarations.formula import Formula, Terms
 from cylos._declarations.operator import (
     ELEMENT_WEIGHT,
+    INPUT_AND_SIGNS,
     INPUT_AND_TARGET,
     NEARLY_PROBABILITY,
     PROBABILITY,
@@ -252,7 +253,7 @@ def soft_margin(input: Traced, target: Traced) -> Terms:
     return Terms(loss, grads, target * target * curvature)
 
 
-@define_loss(Declaration(INPUT_AND_TARGET))
+@define_loss(Declaration(INPUT_AND_SIGNS))
 def soft_margin_loss(input: Array, target: Array, **common: Unpack[Common]) -> Selection:
     """The logistic loss for targets of 1 and -1.
 
@@ -261,7 +262,7 @@ def soft_margin_loss(input: Array, target: Array, **common: Unpack[Common]) -> S
     Parameters
     ----------
     input, target : array_like
-        Logits x and signs t, of one shape.
+        Logits x and signs t, of one shape. A t of 0 raises.
 
     Examples
     --------

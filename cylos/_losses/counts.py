@@ -2,10 +2,14 @@
 
 For the mean m, the count t and the total count r, the loss is
 
-    lgamma(t + 1) - t log(m) - G + (r + t) log1p(m / r),    G = lgamma(t + r) - lgamma(r) - t log(r)
+    lgamma(t + 1) + lgamma(r) - lgamma(n) - t log(p) - r log(1 - p),    n = t + r,  p = m / (r + m)
 
-As r grows, G tends to 0 and the last term to m. Each is computed so that nothing of r's size is
-subtracted, and r may be infinite.
+Its terms grow as t log(t), while their sum is near log(t) for a good mean. So it is computed as
+
+    deviance(t, n p) + deviance(r, n (1 - p)) + S(t) + S(r) - S(n) + log(n / r)
+
+where a deviance is that of a Poisson count from its mean, and S(z) = log(z!) - (z log(z) - z).
+No deviance is negative, the other terms grow only as logarithms, and r may be infinite.
 """
 
 import math
@@ -22,12 +26,12 @@ from cylos._declarations.operator import (
     Selection,
 )
 from cylos._losses.interface import Common
+from cylos._losses.likelihood import count_deviance
 from cylos._losses.loss import define_loss
 from cylos._tracing import gamma
-from cylos._tracing.gamma import ASYMPTOTIC, log_gamma_of_positive, stirling_remainder
+from cylos._tracing.gamma import ASYMPTOTIC, log_factorial_excess, stirling_remainder
 from cylos._tracing.primitives import (
     exp,
-    exp_remainder,
     log,
     log1p,
     log1p_to_one,
@@ -38,16 +42,13 @@ from cylos._tracing.primitives import (
 )
 from cylos._tracing.program import Traced
 
-_NEGLIGIBLE = 1e-18  # below which log1p(x) is x
 
-
-def _log_rising(t: Traced, r: Traced) -> Traced:
-    """G, by Stirling's series for a large r."""
-    rise = log1p(t / r)
-    large = (t - 0.5) * rise + where(t / r < _NEGLIGIBLE, 0, r * rise - t)
-    large += stirling_remainder(1 / (t + r)) - stirling_remainder(1 / r)
-    small = (log_gamma_of_positive(t + r) - log_gamma_of_positive(r)) - t * log(r)
-    return where(t == 0, 0, where(r < ASYMPTOTIC, small, large))  # exactly, however they round
+def _least_loss(t: Traced, r: Traced, rise: Traced) -> Traced:
+    """The terms that do not depend on the mean, given log(n / r)."""
+    large = 0.5 * rise + (stirling_remainder(1 / r) - stirling_remainder(1 / (t + r)))
+    small = rise + (log_factorial_excess(r) - log_factorial_excess(t + r))
+    least = log_factorial_excess(t) + where(r < ASYMPTOTIC, small, large)
+    return where(t == 0, 0, least)  # exactly, however they round
 
 
 def _digamma_excess(t: Traced, r: Traced) -> Traced:
@@ -60,6 +61,18 @@ def _digamma_excess(t: Traced, r: Traced) -> Traced:
     return where(t == 0, 0, series + steps)
 
 
+def _digamma_gap(t: Traced, r: Traced) -> Traced:
+    """digamma(t + 1) - digamma(n) + log(r)"""
+    of_total = where(r == math.inf, 0, gamma.digamma_of_positive(t + r) - log(r))
+    return gamma.digamma_of_positive(t + 1) - of_total
+
+
+def _digamma_gap_less_logs(t: Traced, r: Traced) -> Traced:
+    """digamma(t + 1) - digamma(n) + log(n / t), for a large t, where these terms would cancel."""
+    near, far = 1 / t, 1 / (t + r)
+    return 0.5 * (near + far) - (gamma.digamma_remainder(near) - gamma.digamma_remainder(far))
+
+
 @Formula
 def negative_binomial(input: Traced, target: Traced, total_count: Traced) -> Terms:
     x, t, r = input, target, total_count
@@ -67,23 +80,29 @@ def negative_binomial(input: Traced, target: Traced, total_count: Traced) -> Ter
     is_high = mean > r
     ratio = where(is_high, r / mean, times(1 / r, mean))  # the lesser over the greater
     lift, share = log1p_to_one(ratio), over_moderate(1, 1 + ratio)
+    slope = share * where(is_high, r - t * ratio, mean - t)  # n p - t, and also r - n (1 - p)
+    hessian = share * share * (where(is_high, r * ratio, mean) + t * ratio)
+
+    # The logarithm of a sum is that of its greater term, plus the log1p of their ratio.
     log_odds = where(is_high, x - log(r), 0)  # with lift, that makes log1p(mean / r)
     log_lesser = where(is_high, log(r), x)
-    of_mean = where(is_high, r * (log_odds + lift), where(ratio < _NEGLIGIBLE, mean, r * lift))
-    loss = (log_gamma_of_positive(t + 1) - _log_rising(t, r)) + times(t, lift - log_lesser)
-    loss = where(x == math.inf, nan_if_nan(t + r, x), loss + of_mean)
-    slope = share * where(is_high, r - t * ratio, mean - t)
-    hessian = share * share * (where(is_high, r * ratio, mean) + t * ratio)
+    spread = log1p_to_one(where(t > r, r, t) / where(t > r, t, r))
+    rise = where(t > r, log(t) - log(r), 0) + spread
+    over_count = (log_lesser - where(t > r, log(r), log(t))) + (spread - lift)  # log(n p / t)
+    over_total = rise - (log_odds + lift)  # log(n (1 - p) / r)
+    deviance = count_deviance(t, over_count, slope) + count_deviance(r, over_total, -slope)
+    loss = where(x == math.inf, nan_if_nan(t + r, x), deviance + _least_loss(t, r, rise))
 
     # With y = (t - mean) / (r + mean), the rest of r's gradient is y - log1p(y).
     y = times(1 / r, -slope)
-    near = log1p(y)
-    far = y - (log1p(t / r) - (log_odds + lift))
-    by_count = where(abs(y) < 0.5, near * near * exp_remainder(near), far) - _digamma_excess(t, r)
-    by_target = gamma.digamma_of_positive(t + 1) - where(
-        r == math.inf, 0, gamma.digamma_of_positive(t + r) - log(r)
+    by_count = count_deviance(1, where(abs(y) < 0.5, log1p(y), over_total), y)
+    by_count -= _digamma_excess(t, r)
+    by_target = where(
+        t < ASYMPTOTIC,
+        _digamma_gap(t, r) + (lift - log_lesser),
+        _digamma_gap_less_logs(t, r) - over_count,
     )
-    grads = {"input": slope, "target": by_target + (lift - log_lesser), "total_count": by_count}
+    grads = {"input": slope, "target": by_target, "total_count": by_count}
     return Terms(loss, grads, hessian)
 
 

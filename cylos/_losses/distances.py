@@ -10,12 +10,12 @@ from typing import Unpack
 from cylos._arrays.conversion import Array
 from cylos._declarations.formula import inlined, numbered_roles
 from cylos._declarations.kernel import Kernel, grad_of
-from cylos._declarations.operator import Argument, CoreAxis, Declaration, Extent, Selection
+from cylos._declarations.operator import SIGNS, Argument, CoreAxis, Declaration, Extent, Selection
 from cylos._declarations.options import finite, finite_positive, flag, positive
 from cylos._losses.embedding import hinge
 from cylos._losses.interface import Common
 from cylos._losses.loss import define_first_order_loss
-from cylos._tracing.primitives import nan_if_nan, power, sqrt, where
+from cylos._tracing.primitives import at_least, nan_if_nan, power, sqrt, times, where
 from cylos._tracing.program import Real, Traced
 
 _EPSILON = 1e-12  # PyTorch adds this to each squared norm
@@ -47,7 +47,7 @@ _COSINE = Declaration(
     {
         "input1": Argument(),
         "input2": Argument(),
-        "target": Argument(Extent.PER_SAMPLE, differentiable=False),
+        "target": Argument(Extent.PER_SAMPLE, SIGNS, differentiable=False),
     },
     {"margin": finite},
     core_axis=CoreAxis.LAST,
@@ -62,8 +62,8 @@ def cosine_embedding_loss(
 ) -> Selection:
     """A loss of the cosine between similar and dissimilar pairs of vectors.
 
-    ``1 - cos`` where t is 1, and ``max(0, cos - margin)`` where it is -1. As in PyTorch, any other
-    t gives 0, and 1e-12 is added to each squared norm.
+    ``1 - cos`` where t is 1, and ``max(0, cos - margin)`` where it is -1. A t of 0 raises. As in
+    PyTorch, any other gives 0, and 1e-12 is added to each squared norm.
 
     Parameters
     ----------
@@ -82,9 +82,13 @@ def cosine_embedding_loss(
     return Selection(_COSINE_KERNEL, {"margin": margin})
 
 
-def _distance(total: Traced, size: Traced, p: Traced) -> tuple[Traced, Traced]:
-    """From the sum of |d / size|^p. Its gradient is the second result times |d / size|^(p - 1)."""
-    root = where((total == 0) | (p == 1), total, where(p == 2, sqrt(total), power(total, 1 / p)))
+def _distance(total: Traced, size: Traced, p: Traced, common: Traced) -> tuple[Traced, Traced]:
+    """From the sum of |d / size|^p. Its gradient is the second result times |d / size|^(p - 1).
+
+    Both results are in units of common^(1 / p).
+    """
+    part = total / common
+    root = where((total == 0) | (p == 1), part, where(p == 2, sqrt(part), power(part, 1 / p)))
     return where(total == math.inf, math.nan, size * root), where(total == 0, 0, root / total)
 
 
@@ -101,13 +105,23 @@ def triplet_terms(
     swap: Traced,
 ) -> tuple[Real, ...]:
     """The loss, and the factor of each of the three differences in the gradients."""
-    near, by_near = _distance(to_positive, positive_size, p)
-    far, by_far = _distance(to_negative, negative_size, p)
-    other, by_other = _distance(between, between_size, p)
+    # For a small p, the norm of 1000 ordinary numbers overflows, and so two could not be compared.
+    # The sums are therefore divided by the greater one. Its root multiplies the results, as two
+    # equal factors, since it may overflow where they do not.
+    common = where(p < 1, at_least(at_least(to_positive, to_negative), 1), 1)
+    half = where(p < 1, power(common, 0.5 / p), 1)
+
+    def restored(x: Traced) -> Traced:
+        return times(times(x, half), half)
+
+    near, by_near = _distance(to_positive, positive_size, p, common)
+    far, by_far = _distance(to_negative, negative_size, p, common)
+    other, by_other = _distance(between, between_size, p, common)
     swapped = swap * where(other < far, 1, where(other == far, 0.5, 0))
-    loss, slope = hinge((near - where(swapped == 0, far, other)) + margin)
+    loss, slope = hinge(restored(near - where(swapped == 0, far, other)) + margin)
     by_other = where(swapped == 0, 0, swapped * by_other)
-    return loss, slope * by_near, slope * (swapped - 1) * by_far, -slope * by_other
+    factors = slope * by_near, slope * (swapped - 1) * by_far, -slope * by_other
+    return loss, *map(restored, factors)
 
 
 _TRIPLET = Declaration(

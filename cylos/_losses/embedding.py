@@ -4,7 +4,7 @@ from typing import Unpack
 
 from cylos._arrays.conversion import Array
 from cylos._declarations.formula import Formula, Terms
-from cylos._declarations.operator import INPUT_AND_TARGET, Argument, Declaration, Selection
+from cylos._declarations.operator import INPUT_AND_SIGNS, Argument, Declaration, Selection
 from cylos._declarations.options import finite
 from cylos._losses.interface import Common
 from cylos._losses.loss import define_loss
@@ -27,14 +27,14 @@ def hinge_embedding(input: Traced, target: Traced, *, margin: Traced) -> Terms:
     return Terms(nan_if_nan(target, loss), grads)
 
 
-@define_loss(Declaration(INPUT_AND_TARGET, {"margin": finite}))
+@define_loss(Declaration(INPUT_AND_SIGNS, {"margin": finite}))
 def hinge_embedding_loss(
     input: Array, target: Array, *, margin: float = 1.0, **common: Unpack[Common]
 ) -> Selection:
     """A loss of the distances within similar and dissimilar pairs.
 
-    ``x`` where t is 1, and ``max(0, margin - x)`` where it is -1. As in PyTorch, any other t
-    takes the sum of the two.
+    ``x`` where t is 1, and ``max(0, margin - x)`` where it is -1. A t of 0 raises. As in PyTorch,
+    any other takes the sum of the two.
 
     Parameters
     ----------
@@ -80,6 +80,7 @@ def margin_ranking_loss(
         The scores of each pair, of one shape.
     target : array_like
         Signs t, of that shape: 1 where `input1` should be the higher, and -1 where the lower.
+        A 0 is a tie, which costs the margin and has no gradient.
     margin : float
         The lead beyond which a pair costs nothing.
 

@@ -28,6 +28,7 @@ _COMMON_DOCS = {
     "reduction": "str\n    One of {reductions}.",
     "sample_weight": """array_like, optional
     Multiplies the unreduced loss, and each sample's part in the mean's denominator.
+    A mean takes negative ones only with a `denominator`.
     Its shape is a leading part of that loss's. A zero masks the sample.""",
     "denominator": 'array_like, optional\n    With "mean", divide the sum by this instead.',
     "grad_output": "array_like, optional\n    Scales the derivatives, and broadcasts to the value.",

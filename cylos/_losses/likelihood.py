@@ -22,6 +22,7 @@ from cylos._losses.loss import define_loss
 from cylos._tracing.primitives import (
     at_least,
     exp,
+    exp_remainder,
     expm1_near_zero,
     log,
     nan_if_nan,
@@ -42,6 +43,16 @@ def _unless_infinite(dominant: Traced, target: Traced, loss: Real) -> Traced:
 def _steep_where(is_zero: Traced, input: Traced, by_target: Traced) -> Traced:
     """A zero target's gradient is -inf at every finite input, and so in the limit too."""
     return nan_if_nan(input, where(is_zero, -math.inf, by_target))
+
+
+def count_deviance(count: Real, log_ratio: Traced, excess: Traced) -> Traced:
+    """excess - count log_ratio, for a mean of count + excess, which is count exp(log_ratio).
+
+    Near its minimum of 0 those two terms cancel, and their rounding errors grow with the count.
+    There it is count (exp(log_ratio) - 1 - log_ratio), from a series that starts at the square.
+    """
+    near = times(log_ratio, count) * log_ratio * exp_remainder(log_ratio)
+    return where(abs(log_ratio) < 1, near, excess - times(count, log_ratio))
 
 
 @Formula
@@ -107,21 +118,25 @@ def poisson_of_rate(input: Traced, target: Traced, *, eps: Traced) -> Terms:
     return Terms(loss, grads, where(target == 0, 0, ratio / rate))
 
 
-def _with_stirling(terms: Terms, t: Traced) -> Terms:
-    """Add Stirling's approximation of log(t!) above 1."""
-    loss = terms.loss + where(t > 1, ((t + 0.5) * log(t) - t) + _HALF_LOG_TWO_PI, 0)
+def _with_stirling(terms: Terms, t: Traced, deviance: Traced) -> Terms:
+    """Add Stirling's approximation of log(t!) above 1. The deviance has its t log(t) - t."""
+    full = deviance + (0.5 * log(t) + _HALF_LOG_TWO_PI)
     by_target = terms.grads["target"] + where(t > 1, log(t) + 0.5 / t, 0)
+    loss = where((t > 1) & (terms.loss != math.inf), full, terms.loss)
     return Terms(loss, {**terms.grads, "target": by_target}, terms.hessian)
 
 
 @Formula
 def full_poisson_of_log(input: Traced, target: Traced) -> Terms:
-    return _with_stirling(poisson_of_log(input, target), target)
+    deviance = count_deviance(target, input - log(target), exp(input) - target)
+    return _with_stirling(poisson_of_log(input, target), target, deviance)
 
 
 @Formula
 def full_poisson_of_rate(input: Traced, target: Traced, *, eps: Traced) -> Terms:
-    return _with_stirling(poisson_of_rate(input, target, eps=eps), target)
+    rate = input + eps
+    deviance = count_deviance(target, log(rate) - log(target), rate - target)
+    return _with_stirling(poisson_of_rate(input, target, eps=eps), target, deviance - eps)
 
 
 @define_loss(
@@ -163,23 +178,18 @@ def poisson_nll_loss(
     return Selection(full_poisson_of_rate if full else poisson_of_rate, {"eps": eps}, of_rates)
 
 
-def _deviance(dominant: Traced, target: Traced, loss: Real) -> Traced:
-    """Near its minimum of 0, rounding could leave a deviance negative."""
-    return _unless_infinite(dominant, target, at_least(loss, 0))
-
-
 @Formula
 def half_poisson_deviance(input: Traced, target: Traced) -> Terms:
-    mean, log_ratio = exp(input), log(target) - input
-    loss = _deviance(mean, target, times(target, log_ratio) + (mean - target))
-    grads = {"input": mean - target, "target": _steep_where(target == 0, input, log_ratio)}
+    mean, log_ratio = exp(input), input - log(target)
+    loss = _unless_infinite(mean, target, count_deviance(target, log_ratio, mean - target))
+    grads = {"input": mean - target, "target": _steep_where(target == 0, input, 0 - log_ratio)}
     return Terms(loss, grads, mean)
 
 
 @Formula
 def half_gamma_deviance(input: Traced, target: Traced) -> Terms:
     ratio = target * exp(-input)
-    loss = _deviance(ratio, target, (input - log(target)) + (ratio - 1))
+    loss = _unless_infinite(ratio, target, count_deviance(1, log(target) - input, ratio - 1))
     return Terms(loss, {"input": 1 - ratio, "target": exp(-input) - 1 / target}, ratio)
 
 
@@ -204,7 +214,8 @@ def half_tweedie_deviance(input: Traced, target: Traced, *, a: Traced, b: Traced
     by_target = 0 - _box_cox(b, u, where(b == 1, t, exp(b * log_base)), exp(b * x))
     by_target = _steep_where((t == 0) & (b < 0), x, by_target)
     grads = {"input": nan_if_nan(t, upper - lower), "target": by_target}
-    return Terms(nan_if_nan(x, _deviance(saturated, t, loss)), grads, a * upper - b * lower)
+    loss = _unless_infinite(saturated, t, at_least(loss, 0))  # rounding could leave it negative
+    return Terms(nan_if_nan(x, loss), grads, a * upper - b * lower)
 
 
 @Formula
@@ -215,8 +226,11 @@ def tweedie_at_three_halves(input: Traced, target: Traced) -> Terms:
     scaled = exp(0.5 * input + where(is_far, 64, 0))
     upper = scaled * where(is_far, math.exp(-64), 1)
     lower = where(target == 0, 0, target / scaled * where(is_far, math.exp(64), 1))
-    loss = at_least(2 * (upper + lower) - 4 * sqrt(target), 0)
-    by_target = _steep_where(target == 0, input, 2 * (exp(-0.5 * input) - 1 / sqrt(target)))
+    # The three terms cancel near the minimum, where they are taken as the square that they form.
+    root = sqrt(target)
+    miss = upper - root
+    loss = 2 * where(abs(miss) < root, miss * (miss / upper), (upper + lower) - 2 * root)
+    by_target = _steep_where(target == 0, input, 2 * (exp(-0.5 * input) - 1 / root))
     return Terms(loss, {"input": upper - lower, "target": by_target}, 0.5 * (upper + lower))
 
 
@@ -286,8 +300,8 @@ def gaussian_nll_loss(
     input, target : array_like
         Means and observations, of one shape.
     var : array_like
-        Non-negative variances: of `input`'s shape without its last axis, or else of one that
-        broadcasts to it. As in PyTorch, those below `eps` get the gradient at `eps`.
+        Non-negative variances. With one axis fewer than `input` they are each row's, and otherwise
+        they broadcast to it. As in PyTorch, those below `eps` get the gradient at `eps`.
     full : bool
         Adds the constant log(2 pi) / 2.
     eps : float

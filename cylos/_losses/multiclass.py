@@ -103,7 +103,7 @@ def cross_entropy(
     z_loss : float
         Keeps logsumexp(x) near 0. Class weights do not scale its term.
     softcap : float, optional
-        The bound on the logits.
+        The bound on the logits. One of -inf stays masked.
 
     Examples
     --------

@@ -49,6 +49,11 @@ _DICE = Declaration(
     core_axis=CoreAxis.CHOSEN,
     results=dict.fromkeys(_SUMS, Output()),
     has_class_values=True,
+    refuses_one_class=(
+        "a softmax of one class is always 1 and has no gradient. A single channel needs a sigmoid, "
+        'and dice_loss has no activation="sigmoid": put a channel of zeros before it, whose '
+        "softmax is that sigmoid, and give the mask as class ids"
+    ),
 )
 _RATIO = Declaration(dict.fromkeys(_SUMS, Argument()))
 _BACKWARD = replace(_DICE, arrays={**_DICE.arrays, **dict.fromkeys(_SLOPES, CLASS_WEIGHT)})

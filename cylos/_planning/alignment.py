@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from math import inf
+from math import prod
 
 import numpy as np
 
@@ -20,8 +20,10 @@ from cylos._arrays.views import (
 from cylos._declarations.formula import Formula
 from cylos._declarations.kernel import Kernel
 from cylos._declarations.operator import (
+    LEAST_NORMAL,
     NON_NEGATIVE,
     POSITIVE,
+    SIGNS,
     Bounds,
     CoreAxis,
     Declaration,
@@ -32,7 +34,11 @@ from cylos._planning.batching import Batching
 from cylos._planning.plan import Plan, Space
 from cylos._planning.results import Results
 
-_RANGES = {NON_NEGATIVE: "a non-negative value", POSITIVE: "a positive normal number"}
+_RANGES = {
+    NON_NEGATIVE: "a non-negative value",
+    POSITIVE: "a positive normal number",
+    SIGNS: "1 or -1: labels of 0 and 1 become those as 2 * target - 1",
+}
 
 
 class Alignment:
@@ -56,10 +62,14 @@ class Alignment:
         )
         self.shape, self.order = first.shape, memory_order(first)
         self.core_axis = _core_axis(declaration, first, settings.axis)
+        if self.classes == 1 and declaration.refuses_one_class:
+            raise ValueError(
+                f"{first.name} has shape {first.shape}, expected at least two classes: "
+                + declaration.refuses_one_class
+            )
         self.frame_axis = 0 if declaration.has_frames else None
         self.sample_axes = without(tuple(range(len(self.shape))), self.core_axis)
         self.sample_axes = without(self.sample_axes, self.frame_axis)
-        self.per_row = self._shaped_per_row() if settings.per_row is None else settings.per_row
 
         self.ids: str | None = None  # the array that holds one class id for each sample
         self._ignored_label: int | None = None
@@ -111,8 +121,8 @@ class Alignment:
         """Return an array, or a result shaped like the array `name`, with the first's shape."""
         first, name = self._first, name or view.name
         match extent := self.declaration.arrays[name].extent:
-            case Extent.PER_ROW_OR_BROADCAST if name in self.per_row:
-                return view.along(range(len(view.shape)), self.shape)
+            case Extent.PER_ROW_OR_BROADCAST if len(view.shape) == len(self.shape) - 1:
+                return self._per_row(view)
             case Extent.BROADCAST | Extent.PER_ROW_OR_BROADCAST:
                 return view.broadcast_to(self.shape, f"{first.name}'s shape")
             case Extent.PER_SAMPLE:
@@ -142,14 +152,22 @@ class Alignment:
     def _an_id(self) -> str:
         return f"a whole class id in [0, {self.classes})"
 
-    def _shaped_per_row(self) -> tuple[str, ...]:
-        shape = self.shape[:-1] if self.shape else None
-        return tuple(name for name, view in self.given.items() if view.shape == shape)
+    def _per_row(self, view: View) -> View:
+        """If it could also be each column's, it would change its meaning for a square batch."""
+        name, rows = view.name, self.shape[:-1]
+        if view.shape == rows:
+            return view.along(range(len(rows)), self.shape)
+        if prod(view.shape) != 1:
+            raise ValueError(
+                f"{name} has shape {view.shape}, expected {rows} for one value in each row: "
+                f"for one in each column, pass {name}[None, :]"
+            )
+        return view.broadcast_to(self.shape, f"{self._first.name}'s shape")
 
     def _add_bounds(self, name: str, bounds: Bounds | None) -> None:
         if bounds is not None:
             tiny = float(np.finfo(dtypes.computing_dtype(self.dtype)).tiny)
-            self._bounds[name] = (tiny, inf) if bounds == POSITIVE else bounds
+            self._bounds[name] = bounds._replace(low=tiny) if bounds.low == LEAST_NORMAL else bounds
             self.expected[name] = _RANGES.get(bounds, "a value in [{:g}, {:g}]".format(*bounds))
 
     def _class_ids(self, ids: View) -> View:

@@ -160,6 +160,9 @@ class Pipeline(NamedTuple):
     validation: Plan | None = None  # runs first where a stage would write over an argument
     expected: Mapping[str, str] = {}  # what each checked argument should hold
     flat: tuple[str, ...] = ()  # those whose faults are reported by their own flat index
+    checked_first: tuple[
+        str, ...
+    ] = ()  # those that the first stage checks, where later ones may not
 
 
 def _merge(axes: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:

@@ -8,21 +8,40 @@ from typing import NamedTuple
 from cylos._arrays import dtypes
 from cylos._arrays.dtypes import FLOAT64
 from cylos._arrays.views import Placement, Shape, View, require_same_shape
-from cylos._declarations.formula import Formula, Terms
+from cylos._declarations.formula import ARGUMENT_ROLES, Formula, Terms
 from cylos._declarations.kernel import Kernel, grad_of
-from cylos._declarations.operator import Declaration, Extent, Settings
+from cylos._declarations.operator import NON_NEGATIVE, Declaration, Extent, Settings
 from cylos._planning.alignment import Alignment
 from cylos._planning.batching import Batching
 from cylos._planning.plan import Pipeline, Plan
 from cylos._planning.results import Results
+from cylos._tracing.primitives import nan_if_nan
+from cylos._tracing.program import Traced
 
-# These two sum to a weighted mean's denominator.
+# Weights of both signs can sum to nearly 0, or below it, which reverses the gradient.
+_UNSIGNED = (
+    "a non-negative weight, since the mean divides by their sum: "
+    "for signed weights, give a denominator or use reduction='sum'"
+)
+
+# These kernels sum to a weighted mean's denominator.
 LABEL_WEIGHTS = Kernel("label_weights", reads=["target", "weight"])
 
 
 @Formula
 def one() -> Terms:
     return Terms(1, {})
+
+
+@Formula
+def one_weight(only: Traced) -> Terms:
+    return Terms(only, {})
+
+
+@Formula
+def two_weights(first: Traced, second: Traced) -> Terms:
+    """The driver multiplies by both. They are arguments too, so that it checks their bounds."""
+    return Terms(nan_if_nan(first, nan_if_nan(second, 1)), {})
 
 
 class Query(NamedTuple):
@@ -81,6 +100,14 @@ class Reduction:
         views = aligned.views | self.common
         return {name: views[name] for name in names if name in views}
 
+    @property
+    def signed_weights(self) -> list[str]:
+        """The weights that the call divides by, and whose dtype would let them be negative."""
+        if self.query.reduction != "mean" or "denominator" in self.common:
+            return []
+        weights = self.mean_weights.items()
+        return [n for n, view in weights if n != self.aligned.ids and view.dtype.kind not in "ub"]
+
     def repeated_axes(self, name: str) -> Shape:
         """Return the axes along which an array broadcasts, and so its gradient is summed."""
         view = self.aligned.views[name]
@@ -98,7 +125,6 @@ class Reduction:
 def plan_loss(views: Mapping[str, View], outs: Mapping[str, View], query: Query) -> Pipeline:
     loss = Reduction(views, query)
     aligned, results = loss.aligned, Results(outs, loss.aligned.batch)
-    validation = aligned.plan(loss.kept).with_views(loss.common)
 
     stages, scales = [], dict(loss.common)
     divisor = aligned.classes if query.declaration.averages_core_axis else 1
@@ -135,14 +161,26 @@ def plan_loss(views: Mapping[str, View], outs: Mapping[str, View], query: Query)
         stages.append(reading(loss.kept).with_views(written))
     arrays = query.declaration.arrays
     flat = tuple(name for name, array in arrays.items() if array.extent is Extent.SEQUENCES)
-    return Pipeline(stages, results.allocations, validation, aligned.expected, flat)
+    pipeline = Pipeline(stages, results.allocations, None, aligned.expected, flat)
+    if aligned.expected:
+        pipeline = pipeline._replace(validation=aligned.plan(loss.kept).with_views(loss.common))
+    return _with_weights_checked(pipeline, loss)
 
 
 def plan_denominator(views: Mapping[str, View], outs: object, query: Query) -> Pipeline:
     loss = Reduction(views, query)
     results = Results({}, loss.aligned.batch)
     stages = [_denominator_stage(loss, results)]
-    return Pipeline(stages, results.allocations, None, loss.aligned.expected)
+    pipeline = Pipeline(stages, results.allocations, None, loss.aligned.expected)
+    return _with_weights_checked(pipeline, loss)
+
+
+def _with_weights_checked(pipeline: Pipeline, loss: Reduction) -> Pipeline:
+    """The first stage sums the denominator, and so is the one to meet a negative weight."""
+    if not loss.signed_weights:
+        return pipeline
+    expected = {**pipeline.expected, **dict.fromkeys(loss.signed_weights, _UNSIGNED)}
+    return pipeline._replace(expected=expected, checked_first=tuple(loss.mean_weights))
 
 
 def _reduced_axes(query: Query, sample_axes: Shape) -> Shape:
@@ -199,6 +237,12 @@ def _denominator_stage(loss: Reduction, results: Results) -> Plan:
         frame_axis=None,
     )
     repeats = 0 if is_empty else loss.count / space.size_of(space.summed)
-    views = read | {"value": aligned.add_result(results, "denominator", FLOAT64, loss.kept)}
-    kernel = LABEL_WEIGHTS if has_ids else one
-    return replace(plan, kernel=kernel, space=space, views=views, scale=repeats)
+    kernel: Kernel = LABEL_WEIGHTS
+    views = read
+    if not has_ids:
+        kernel = (one, one_weight, two_weights)[len(read)]
+        views = dict(zip(ARGUMENT_ROLES, read.values(), strict=False))
+        views |= read if kernel is two_weights else {}
+    views = views | {"value": aligned.add_result(results, "denominator", FLOAT64, loss.kept)}
+    bounds = dict.fromkeys(loss.signed_weights, NON_NEGATIVE)
+    return replace(plan, kernel=kernel, space=space, views=views, bounds=bounds, scale=repeats)

@@ -6,7 +6,7 @@ Each is found at |x|, and reflected for a negative x by Gamma(x) Gamma(-x) = -pi
 import math
 from collections.abc import Iterable
 
-from cylos._tracing.primitives import log, log_gamma_near_two, nearest_whole, where
+from cylos._tracing.primitives import log, log_gamma_near_two, nearest_whole, times, where
 from cylos._tracing.program import Real, Traced
 
 # From here on, the asymptotic series are exact to float64 with B(2) to B(14).
@@ -52,6 +52,13 @@ def log_gamma_of_positive(x: Traced) -> Traced:
     small = r * log_gamma_near_two(r) + where(n < 2, -logarithm, logarithm)
     large = (x - 0.5) * (logarithm - 1) + (math.log(2 * math.pi) - 1) / 2
     return where(n > ASYMPTOTIC, large + stirling_remainder(1 / x), small)
+
+
+def log_factorial_excess(x: Traced) -> Traced:
+    """log(x!) - (x log x - x), for x >= 0. It grows only as log(2 pi x) / 2."""
+    small = log_gamma_of_positive(x + 1) - times(x, log(x) - 1)
+    large = 0.5 * log(x) + (math.log(2 * math.pi) / 2 + stirling_remainder(1 / x))
+    return where(x < ASYMPTOTIC, small, large)
 
 
 def digamma_of_positive(x: Traced) -> Traced:

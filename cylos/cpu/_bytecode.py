@@ -50,7 +50,7 @@ _BINARY = {
 _COMPARISONS = {"<": ("less", "greater"), "<=": ("less_equal", "greater_equal")}
 _COMPARISONS["=="] = "equal", "equal"
 # Those of a sum or a difference whose first or second operand is a product: with a factor in the
-# accumulator, and with the other operand there.
+# accumulator, and with the other operand there. They spare a dispatch, but round twice.
 _FUSED = {
     ("+", 0): ("multiply_add", "add_product"),
     ("+", 1): ("multiply_add", "add_product"),

@@ -12,7 +12,7 @@ from cylos._planning.plan import Plan
 from cylos._planning.results import public_name
 from cylos.gpu._grid import Limits
 from cylos.gpu._launcher import Launcher
-from cylos.gpu._source import ENTRY, OPTIONS, CudaKernel
+from cylos.gpu._source import ENTRY, CudaKernel
 
 LIMITS = Limits()
 _SHARED_BYTES_WITHOUT_ASKING = 48 * 1024
@@ -72,7 +72,7 @@ class Backend:
 
     def _compiled(self, kernel: CudaKernel) -> Any:
         if kernel not in self._kernels:
-            raw = self._cupy.RawKernel(kernel.source, ENTRY, OPTIONS)
+            raw = self._cupy.RawKernel(kernel.source, ENTRY, kernel.options)
             if self._limits.shared_bytes > _SHARED_BYTES_WITHOUT_ASKING:
                 raw.max_dynamic_shared_size_bytes = self._limits.shared_bytes
             self._kernels[kernel] = raw.kernel  # this device's, which is quicker to call

@@ -26,7 +26,8 @@ OPERAND = np.dtype(
         ("imaginary", np.float64),
         *_fields(np.int64, "class_stride frame_stride stride"),
         *_fields(np.float64, "low high"),
-        *_fields(np.int32, "has_bounds dtype ndim first_axis"),
+        *_fields(np.int16, "has_bounds bounds_magnitude"),
+        *_fields(np.int32, "dtype ndim first_axis"),
     ],
     align=True,
 )
@@ -105,7 +106,8 @@ def job_for(plan: Plan, fields: Mapping[str, int]) -> bytes:
         operand["stride"], operand["frame_stride"] = planned.axes[0][1], planned.frame_stride
         operand["ndim"], operand["first_axis"] = len(planned.axes), used
         if planned.bounds:
-            operand["has_bounds"], (operand["low"], operand["high"]) = True, planned.bounds
+            operand["has_bounds"] = True
+            operand["low"], operand["high"], operand["bounds_magnitude"] = planned.bounds
         axes[used : used + len(planned.axes)] = planned.axes
         used += len(planned.axes)
     return argument.tobytes()
@@ -120,7 +122,7 @@ def facts_about(plan: Plan, job: bytes) -> dict[str, str]:
         if planned := plan.operands.get(role):
             dense = planned.dtype.itemsize
             known += [name for name in ("class_stride", "stride") if operand[name] in (0, dense)]
-            known += ["low", "high"] if planned.bounds else []
+            known += ["low", "high", "bounds_magnitude"] if planned.bounds else []
             if not plan.views[role].array_strides:  # a scalar, which may come from the host
                 known.remove("dtype")
         facts |= {f"operands[{i}].{name}": operand[name] for name in known}

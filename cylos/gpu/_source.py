@@ -17,7 +17,6 @@ from cylos._tracing.printing import CUDA, statements
 from cylos._tracing.program import Program
 
 FOLDER = Path(__file__).with_name("kernels")
-OPTIONS = ("--std=c++17",)
 ENTRY = "cylos_kernel"
 MOST_THREADS = 512
 MAX_AXES = 150  # of all operands, which keeps a job within the 4 KiB that arguments may take
@@ -42,6 +41,12 @@ class CudaKernel(NamedTuple):
     cluster: int = 1  # blocks. CuPy launches clusters only of a size that the source gives.
     facts: tuple[tuple[str, str], ...] = ()  # fields of the job that are constants, with values
     inlined: tuple[str, ...] = ()  # functions in Python that its files call
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """The compiler's. A user's formula is computed as written, with each product rounded."""
+        is_custom = self.formula is not None and not self.formula.is_built_in
+        return "--std=c++17", *["--fmad=false"] * is_custom
 
     @property
     def source(self) -> str:

@@ -26,7 +26,7 @@ def use_level(level: str) -> None:
 
 
 @lru_cache(maxsize=4)
-def filled(size: int, value: int, dtype: np.dtype) -> np.ndarray:
+def filled(size: int, value: float, dtype: np.dtype) -> np.ndarray:
     return np.full(size, value, dtype)
 
 
@@ -37,7 +37,7 @@ class Unreduced(torch.Tensor):
         return self
 
 
-def case_of(name: str, target: int, scales: Sequence[float]) -> Case:
+def case_of(name: str, target: float, scales: Sequence[float]) -> Case:
     entry = catalogue.LOSSES[name]
     constants = [target if key == "target" else 1 for key in entry.positional[1:]]
 
@@ -74,7 +74,7 @@ def case_of(name: str, target: int, scales: Sequence[float]) -> Case:
 def loss(
     name: str,
     bound: str = "",
-    targets: Sequence[int] = (),
+    targets: Sequence[float] = (),
     scales: Sequence[float] = (1, 1),
     **domain: float,
 ) -> Subject:
@@ -91,6 +91,8 @@ def loss(
 UNUSUAL: dict[str, dict] = {
     "binary_cross_entropy": {"low": 0, "high": 1},
     "tweedie_loss": {"bound": "6 + \\|x\\|", "scales": (2, 1)},
+    # Targets of 0 and 1 would leave nothing to round. These are exact in float32.
+    "kl_div": {"targets": (float(np.float32(0.001)), float(np.float32(0.7)))},
     "mse_loss": {"scales": (1, 2)},
 }
 LOSSES = [

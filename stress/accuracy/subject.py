@@ -18,7 +18,7 @@ class Exact(NamedTuple):
 class Case(NamedTuple):
     """A function of x alone. Each way to compute it gives all its results, in one order."""
 
-    target: int | None
+    target: float | None
     exact: Callable[[np.ndarray], Sequence[Exact]]
     at_level: Callable[[str, np.ndarray], Sequence[np.ndarray]]
     in_torch: (

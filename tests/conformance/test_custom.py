@@ -205,3 +205,43 @@ def test_in_place_with_a_masked_nan_and_a_sum_that_outgrows_float32(backend):
     assert value == pytest.approx(4999e38)
     assert grad is x
     assert (x[7], x[8]) == (0, np.float32(2e19))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_each_product_is_rounded_as_in_numpy(backend, rng, dtype):
+    """A fused multiply-add would make the first of these negative at a == b."""
+
+    def formulas(a, b, *, which):
+        forms = a * a + b * b - 2 * a * b, a * b - b, b - a * a, (a + b) + a * b, (a + 1) - a * b
+        forms += a * b - (a + 1), (a + 1) * b + a
+        return sum(np.where(which == i, form, 0) for i, form in enumerate(forms))
+
+    loss, a = on(backend, cylos.custom_loss(formulas)), rng.uniform(0.1, 2, 1000).astype(dtype)
+    b = np.where(np.arange(1000) % 2, a, a[::-1])
+    for which in range(7):
+        found = loss(a, b, which=which, reduction="none")
+        np.testing.assert_array_equal(found, formulas(a, b, which=which))
+
+
+def censored_error(input, target, censored, wanted):
+    return np.where(~censored & wanted | (input > 5), (input - target) ** 2, 0)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.float32])
+@pytest.mark.parametrize("size", [3, 40001])
+def test_bool_arrays_are_conditions(backend, rng, dtype, size):
+    loss, (x, t) = on(backend, cylos.custom_loss(censored_error)), 3 * rng.normal(size=(2, size))
+    censored, wanted = rng.random((2, size)) < 0.5
+    value, grad = loss.value_and_grad(x, t, censored.astype(dtype), wanted, reduction="none")
+    np.testing.assert_allclose(value, censored_error(x, t, censored, wanted))
+    np.testing.assert_allclose(grad, np.where(value != 0, 2 * (x - t), 0))
+
+
+@pytest.mark.parametrize("size", [3, 40001])
+def test_a_condition_that_is_no_bool_raises_or_spoils_its_sample(backend, size):
+    loss, x, flags = on(backend, cylos.custom_loss(censored_error)), np.ones(size), np.zeros(size)
+    flags[-2] = 2
+    with pytest.raises(ValueError, match=rf"censored\[{size - 2}\] is 2.0, expected .*\[0, 1\]"):
+        loss(x, 0 * x, flags, True)
+    for found in loss.value_and_grad(x, 0 * x, flags, True, reduction="none", check=False):
+        np.testing.assert_array_equal(np.isnan(found), flags == 2)

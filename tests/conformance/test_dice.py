@@ -90,3 +90,13 @@ def test_bad_targets(backend):
         backend.dice_loss(logits, np.array([[0, 1], [3.0, 0], [1, 0]]))
     assert not logits.any()
     assert np.isnan(backend.dice_loss(logits, np.array([0, 1, 2]), check=False))
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_one_class_is_refused_and_the_remedy_is_a_sigmoid(backend, rng, has_ids):
+    logits, mask = rng.normal(size=(2, 1, 8)), rng.integers(2, size=(2, 8))
+    with pytest.raises(ValueError, match=r'two classes.*activation="sigmoid"'):
+        backend.dice_loss(logits, 0 * mask if has_ids else 1.0 * mask[:, None], axis=1)
+    p, both = 1 / (1 + np.exp(-logits[:, 0])), np.concatenate([0 * logits, logits], 1)
+    binary = 1 - (2 * np.sum(p * mask) + 1) / (p.sum() + mask.sum() + 1)
+    assert_allclose(backend.dice_loss(both, mask, axis=1, reduction="none")[1], binary)

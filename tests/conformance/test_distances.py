@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from benchmarks.catalogue import LOSSES
-from tests.support.reference import check_all_methods, needs_extended
+from tests.support.reference import check_all_methods, expected, needs_extended
 
 CASES = [("cosine_embedding_loss", {})]
 CASES += [("triplet_margin_loss", {"p": p, "swap": p != 1, "eps": 0.0}) for p in (1.0, 2.0, 7.0)]
@@ -38,3 +38,19 @@ def test_each_gradient_may_overwrite_its_argument(backend, rng):
     wanted = backend.triplet_margin_loss.grad(*given, margin=9.0)
     backend.triplet_margin_loss.grad(*given, margin=9.0, out=given)
     assert_allclose(given, wanted, rtol=1e-12, atol=1e-17)
+
+
+@needs_extended
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize(("dtype", "p"), [(np.float32, 0.06), (np.float64, 0.006)])
+def test_distances_that_overflow_at_a_small_p_are_still_compared(backend, rng, dtype, p, swap):
+    anchor, step = rng.standard_normal((2, 3, 1024)).astype(dtype)
+    loss, near, far = backend.triplet_margin_loss, anchor + step / 100, anchor + step
+    value, grads = loss.value_and_grad(anchor, near, far, p=p, swap=swap)
+    assert value == 0
+    assert not np.any(grads)
+    assert loss(anchor, far, near, p=p, swap=swap) == np.inf
+    # The norm of the unit differences overflows, but these distances do not.
+    given = [a * dtype(np.finfo(dtype).tiny) ** 0.8 for a in (anchor, far, near)]
+    wanted = expected("triplet_margin_loss", *given, p=p, swap=swap, eps=0.0)
+    wanted.value.check(loss(*given, p=p, swap=swap, eps=0.0))

@@ -18,7 +18,19 @@ def problem(rng, shape, var_shape, dtype=np.float32):
 
 @pytest.mark.parametrize(
     "var_shape",
-    [(4, 3, 5), (4, 3), (4, 3, 1), (4, 1, 5), (1, 3, 5), (4, 1, 1), (3, 5), (3, 1), (5,), (1,), ()],
+    [
+        (4, 3, 5),
+        (4, 3),
+        (4, 3, 1),
+        (4, 1, 5),
+        (1, 3, 5),
+        (4, 1, 1),
+        (1, 3, 1),
+        (1, 1),
+        (5,),
+        (1,),
+        (),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize(
@@ -39,7 +51,8 @@ def test_a_variance_that_broadcasts_gets_the_sum_in_its_shape(backend, rng, var_
 @pytest.mark.parametrize("shape", [(9001, 3), (3, 9001), (130, 270)], ids=str)
 @pytest.mark.parametrize("kept", [(), (0,), (1,)], ids=["one", "by row", "by column"])
 def test_sums_of_several_tasks_in_place(backend, rng, shape, kept, layout):
-    input, target, var = map(layout, problem(rng, shape, [shape[axis] for axis in kept]))
+    var_shape = {(): (), (0,): shape[:1], (1,): (1, shape[1])}[kept]
+    input, target, var = map(layout, problem(rng, shape, var_shape))
     want = expected(NAME, input, target, var, wrt=EVERY)
     out = input, target, arrays.step2(0 * var) if kept else np.zeros_like(var)
     value, grads = backend.gaussian_nll_loss.value_and_grad(input, target, var, wrt=EVERY, out=out)
@@ -61,7 +74,16 @@ def test_a_variance_that_fits_both_ways_is_one_for_each_row(backend):
     assert [grad.tolist() for grad in grads] == [[[1, 1], [0.25, 0.25]], [0, 0.1875]]
 
 
-@pytest.mark.parametrize(("shape", "var_shape"), [((3, 0), (3,)), ((0, 3), (3,)), ((0,), ())])
+@pytest.mark.parametrize(("shape", "var_shape"), [((32, 3), (3,)), ((4, 3, 5), (3, 5))])
+def test_a_variance_of_one_axis_fewer_is_never_each_column_s(backend, rng, shape, var_shape):
+    input, target, var = problem(rng, shape, var_shape)
+    with pytest.raises(ValueError, match=r"var has shape .* pass var\[None, :\]"):
+        backend.gaussian_nll_loss(input, target, var)
+    each_column_s = backend.gaussian_nll_loss(input, target, var[None, :])
+    assert_allclose(each_column_s, backend.gaussian_nll_loss(input, target, var + 0 * input), 1e-6)
+
+
+@pytest.mark.parametrize(("shape", "var_shape"), [((3, 0), (3,)), ((0, 3), (1, 3)), ((0,), ())])
 def test_a_variance_of_no_elements_has_a_zero_gradient(backend, rng, shape, var_shape):
     grad = backend.gaussian_nll_loss.grad(*problem(rng, shape, var_shape), wrt="var")
     assert_array_equal(grad, np.zeros(var_shape, np.float32), strict=True)
@@ -81,7 +103,7 @@ def test_a_summed_gradient_may_not_overwrite_its_variance(backend, rng):
 
 
 @pytest.mark.parametrize(
-    ("shape", "index"), [((700, 3), (650, 1)), ((700,), (650,)), ((3,), (1,))], ids=str
+    ("shape", "index"), [((700, 3), (650, 1)), ((700,), (650,)), ((1, 3), (0, 1))], ids=str
 )
 def test_a_negative_variance_raises_or_spoils_its_own_samples(backend, rng, shape, index):
     loss, (input, target, var) = backend.gaussian_nll_loss, problem(rng, (700, 3), shape)

@@ -79,6 +79,43 @@ def test_tweedie_keeps_its_digits_at_powers_near_one_and_two(backend, rng, dtype
             assert abs(loss - exact) <= 8 * float(np.finfo(dtype).eps) * size
 
 
+def good_predictions(rng, dtype, size=200):
+    """Log-means that miss counts of up to ten million by 0.01% to 100%."""
+    target = np.round(10 ** rng.uniform(0.5, 7, size)).astype(dtype)
+    return (np.log(target) + rng.normal(size=size) * np.logspace(-4, 0, size)).astype(dtype), target
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("power", [-1, 0, 1, 1.2, 1.5, 2, 3])
+def test_tweedie_s_terms_do_not_cancel_near_its_minimum(backend, rng, dtype, power):
+    input, target = good_predictions(rng, dtype)
+    found = backend.tweedie_loss(input, target, power=power, reduction="none")
+    with mp.workdps(90):
+        a, b = (n - mpf(power) + mpf(10) ** -30 for n in (2, 1))  # which stands for the limit
+        for x, t, loss in zip(input.tolist(), target.tolist(), found.tolist(), strict=True):
+            upper, lower = mp.exp(a * x), t * mp.exp(b * x)
+            exact = t**a / (a * b) - lower / b + upper / a
+            size = (exact + abs(upper - lower)) * max(1, abs(x), abs(mp.log(t)))
+            assert abs(loss - exact) <= 8 * float(np.finfo(dtype).eps) * size
+    if dtype == np.float32:  # which shows that the tests' own formula is as good
+        check_all_methods(backend.tweedie_loss, input, target, power=power, reduction="none")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("log_input", [True, False])
+def test_the_full_poisson_loss_keeps_its_digits_at_large_counts(backend, rng, dtype, log_input):
+    input, target = good_predictions(rng, dtype)
+    input = input if log_input else np.exp(input)
+    keywords = {"log_input": log_input, "full": True, "eps": 0.0, "reduction": "none"}
+    found = backend.poisson_nll_loss(input, target, **keywords)
+    with mp.workdps(60):
+        for x, t, loss in zip(input.tolist(), target.tolist(), found.tolist(), strict=True):
+            rate = mp.exp(x) if log_input else mpf(x)
+            exact = rate - t + t * mp.log(t / rate) + mp.log(2 * mp.pi * t) / 2
+            size = exact + abs(rate - t) * max(mp.log(rate), mp.log(t))
+            assert abs(loss - exact) <= 4 * float(np.finfo(dtype).eps) * size
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("power", [-2, 0, 1, 1.0001, 1.2, 1.5, 1.9999, 2, 3])
 def test_tweedie_is_not_negative_at_its_minimum(backend, rng, dtype, power):

@@ -10,7 +10,7 @@ import cylos
 from cylos._linear import chunks, products
 from cylos._linear.layers import TEACHER
 from tests.support import arrays
-from tests.support.reference import each, expected
+from tests.support.reference import computing_dtype, each, expected
 from tests.support.tokens import Tokens
 
 CLASSES, FEATURES = 11, 6
@@ -101,7 +101,10 @@ def test_each_gradient_has_its_arguments_dtype(backend, rng, dtype):
     assert grads[2] is None
     np.testing.assert_allclose(value, wanted_value, 1e-6)
     np.testing.assert_allclose(grads[1], wanted[1], atol=1e-6)
-    np.testing.assert_allclose(grads[0].astype(float), wanted[0], 2**-8, 1e-6)
+    # It is rounded once to its own type, from sums in the computing type.
+    rounding, computing = (ml_dtypes.finfo(t).eps for t in (dtype, computing_dtype(input)))
+    slack = 8 * float(computing) * abs(wanted[0]).max()
+    np.testing.assert_allclose(grads[0].astype(float), wanted[0], float(rounding) / 2, slack)
 
 
 @pytest.mark.parametrize("check", [True, False])
@@ -159,10 +162,9 @@ def test_a_nan_in_the_layer_does_not_reach_a_row_with_no_gradient(backend, rng):
     np.testing.assert_array_equal(grads[0], np.outer([np.nan, 0, np.nan], np.ones(FEATURES)))
 
 
-@pytest.mark.parametrize("odd", [np.nan, -9.0])
-def test_the_summed_weights_are_not_checked_as_a_given_denominator_is(backend, rng, odd):
+def test_a_nan_weight_is_not_refused_as_a_given_denominator_of_nan_is(backend, rng):
     input, weight, bias = layer(rng, (3,))
-    keywords = {"sample_weight": np.array([1, odd, 1])}
+    keywords = {"sample_weight": np.array([1, np.nan, 1])}
     found = backend.linear_cross_entropy(input, weight, np.arange(3), linear_bias=bias, **keywords)
     np.testing.assert_allclose(found, unchunked(input, weight, bias, np.arange(3), **keywords)[0])
 

@@ -28,6 +28,28 @@ def test_nothing_of_the_total_count_s_size_cancels(backend, dtype, total_count):
             assert (abs(found - wanted) <= 100 * info.eps * size + 1e3 * info.tiny).all(), orders
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("total_count", [0.01, 2, 9.75, 50, 1e4, 1e7, 1e12])
+def test_the_error_is_bounded_by_the_loss_and_its_conditioning(backend, rng, dtype, total_count):
+    t = np.round(10 ** rng.uniform(0, 7.2, 150)).astype(dtype)
+    x = (np.log(t) + rng.normal(size=150) * np.logspace(-5, 0.5, 150)).astype(dtype)
+    r, loss = np.full_like(x, total_count), backend.negative_binomial_nll_loss
+    values, slopes = loss.value_and_grad(x, t, r, reduction="none", wrt="input")
+    with mpmath.workdps(60):
+        wanted = [float(exact(*map(mpmath.mpf, at))) for at in np.stack([x, t, r], 1).tolist()]
+    size = np.add(wanted, 3) + abs(slopes) * np.maximum(abs(x), np.log(t)).clip(1)
+    assert (abs(values - wanted) <= 8 * np.finfo(dtype).eps * size).all()
+
+
+@pytest.mark.parametrize("count", [10, 1e3, 1e7])
+def test_the_gradient_by_a_large_count_keeps_its_digits(backend, count):
+    at = np.float32([np.log(count) - 0.5, count, 2])
+    found = backend.negative_binomial_nll_loss.grad(*at[:, None], wrt="target")
+    with mpmath.workdps(60):
+        wanted = mpmath.diff(exact, [*map(mpmath.mpf, at.tolist())], (0, 1, 0))
+    assert_allclose(found, float(wanted), 2e-6)
+
+
 def test_an_infinite_total_count_is_poisson_s(backend):
     x, t, loss = np.array([-1.0, 2.0]), np.array([0, 3]), backend.negative_binomial_nll_loss
     value, (grad, by_count) = loss.value_and_grad(x, t, np.inf, reduction="none")

@@ -107,3 +107,25 @@ def test_several_tasks_with_tails(loss, entry, rng, shape, layout, reduction):
     input = layout(input.astype(np.float32))
     keywords = {"reduction": reduction, "sample_weight": rng.random(shape[0])}
     check_all_methods(loss, input, *rest, **keywords)
+
+
+@pytest.mark.parametrize("regime", CLASS_REGIMES)
+def test_a_cap_leaves_a_masked_class_masked(backend, rng, regime):
+    shape, axis = CLASS_REGIMES[regime]
+    logits = (3 * rng.standard_normal(shape) - 20).astype(np.float32)
+    labels = rng.integers(1, shape[axis], np.delete(shape, axis))
+    vector = rng.standard_normal(shape)
+    masked, kept = ((slice(None),) * axis + (part,) for part in (0, slice(1, None)))
+    logits[masked] = -np.inf
+
+    def results(logits, labels, vector):
+        loss, keywords = backend.cross_entropy, {"softcap": 15.0, "axis": axis, "reduction": "sum"}
+        product = loss.hessian_vector_product(logits, labels, vector=vector, **keywords)
+        derivatives = *loss.grad_and_hessian_diag(logits, labels, **keywords), product
+        return loss(logits, labels, **keywords), np.array(derivatives)
+
+    value, derivatives = results(logits, labels, vector)
+    wanted_value, wanted = results(logits[kept].astype(float), labels - 1, vector[kept])
+    np.testing.assert_allclose(value, wanted_value, 1e-5)
+    np.testing.assert_allclose(derivatives[:, *kept], wanted, 1e-4, 1e-6)
+    assert not derivatives[:, *masked].any()

@@ -89,3 +89,13 @@ def test_bad_arguments(name):
         function([1.0], axis=1)
     with pytest.raises(ValueError, match="repeated axis"):
         function([[1.0]], axis=(0, -2))
+
+
+@pytest.mark.parametrize("name", ["logsumexp", "softmax", "log_softmax"])
+@pytest.mark.parametrize("shape", [(3, 4), (0, 4)], ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_results_are_in_native_byte_order(rng, name, shape, dtype):
+    function, x = getattr(cylos.special, name), rng.normal(size=shape).astype(dtype)
+    for keywords in {}, *[{"b": np.ones(4, dtype)}] * (name == "logsumexp"):
+        found = function(arrays.byte_swapped(x), axis=1, **keywords)
+        np.testing.assert_array_equal(found, function(x, axis=1, **keywords), strict=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 import cylos
 from benchmarks.catalogue import LOSSES
-from cylos.gpu._source import OPTIONS
+from cylos.gpu._source import CudaKernel
 from tests.support.sass import FLOAT64, disassemble, hot_loops
 
 SHAPE = 4096, 32768
@@ -107,7 +107,7 @@ def test_instructions_for_each_element(cupy, driver, monkeypatch, budget, column
     call(cupy, budget, DTYPES[column])
     main = max(reversed(driver.launches), key=lambda launch: launch.grid).kernel
     with driver.compiling() as results:
-        cupy.RawKernel(main.source, main.name, OPTIONS).compile()
+        cupy.RawKernel(main.source, main.name, CudaKernel((), (), "").options).compile()
     machine_code = disassemble(results[0].cubin)
     loops = hot_loops(machine_code.text)
     packs = 4 if budget.name == "multi_margin_loss" else 1  # in a round

@@ -2,8 +2,10 @@
 
 import re
 
+import numpy as np
+
 import cylos
-from cylos.gpu._source import ENTRY, OPTIONS
+from cylos.gpu._source import ENTRY
 from tests.conformance.test_custom import any_function, scaled_huber
 from tests.support.cuda_on_host.driver import DEVICES
 from tests.support.gpu_kernels import every_kernel
@@ -33,6 +35,8 @@ ON_OTHER_GPUS = {
 
 
 def pytest_generate_tests(metafunc):
+    if "capability" not in metafunc.fixturenames:
+        return
     names = KERNELS if metafunc.config.getoption("every_kernel") else filter(SAMPLE.match, KERNELS)
     metafunc.parametrize(
         ("capability", "name"), [*((90, n) for n in names), *ON_OTHER_GPUS.items()]
@@ -41,9 +45,22 @@ def pytest_generate_tests(metafunc):
 
 def test_no_warnings_and_no_spills(cupy, driver, capability, name):
     with cupy.cuda.Device(list(DEVICES).index(capability)), driver.compiling() as results:
-        cupy.RawKernel(KERNELS[name].source, ENTRY, OPTIONS).compile()
+        cupy.RawKernel(KERNELS[name].source, ENTRY, KERNELS[name].options).compile()
     [(cubin, log)] = results
     assert "warning" not in log
     machine_code = disassemble(cubin)
     assert f"sm_{capability}" in machine_code.text
     assert not machine_code.uses_local_memory
+
+
+def test_a_custom_formula_s_products_are_not_fused_with_its_sums(cupy, driver, monkeypatch):
+    """The host's compiler runs the other tests of this, and it is not the one that would fuse."""
+
+    def fused_operations(formula):
+        x = cupy.empty(64, np.float32)
+        with driver.compiling() as results:
+            cylos.custom_loss(formula)(x, x, reduction="none", check=False)
+        return len(re.findall(r"\bFFMA\b", disassemble(results[-1].cubin).text))
+
+    monkeypatch.setattr(driver, "runs_kernels", False)
+    assert fused_operations(lambda a, b: a * a + b * b) == fused_operations(lambda a, b: a + b)

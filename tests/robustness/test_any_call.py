@@ -159,3 +159,13 @@ def test_every_odd_value_for_vmap_and_set_num_threads(set_threads):
         check_outcome(Call(batched, {"loss": value}))
         for in_axes in value, (value,) * 2, (value,) * 3, {"input": value, "target": value}:
             check_outcome(Call(batched, {"in_axes": in_axes}))
+
+
+@every_operator
+@pytest.mark.parametrize("dtype", arrays.FLOATS[:3], ids=str)
+def test_byte_swapped_arguments_give_the_same_results_in_native_order(name, rng, dtype):
+    for _ in range(4):
+        call = any_call(name, rng, (5, 3), dtype)
+        wanted, found = flat(call()), flat(call.with_arrays(arrays.byte_swapped)())
+        assert [result.dtype for result in found] == [result.dtype for result in wanted]
+        assert arrays.bits(*found) == arrays.bits(*wanted)

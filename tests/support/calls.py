@@ -72,9 +72,8 @@ def calls(draw, entry, layouts=LAYOUTS, most_elements=6000, also=()):
             return stored(ids, exact_dtypes(ids))
         lengths = shape
         if name in entry.broadcasts and draw(st.booleans()):
-            lengths = (
-                shape[:-1] if name in entry.by_row and draw(st.booleans()) else trailing(shape)
-            )
+            is_by_row = name in entry.by_row and draw(st.booleans())
+            lengths = shape[:-1] if is_by_row else entry.broadcasting(name, trailing(shape), shape)
         values = np.asarray(draw(st.sampled_from(kinds))(rng, lengths))
         is_whole = not (values % 1).any() and not entry.over_classes
         dtypes = exact_dtypes(values) if is_whole else REALS

@@ -131,7 +131,8 @@ def _loss_arguments(entry, rng, shape):
     if entry.over_classes and entry.targets and rng.random() < 0.4:
         given["target"] = probabilities(rng, shape)
     for name in entry.broadcasts:
-        lengths = [shape, shape[-1:], (*shape[:-1], 1), *[shape[:-1]] * (name in entry.by_row)]
+        columns = entry.broadcasting(name, shape[-1:], shape)
+        lengths = [shape, columns, (*shape[:-1], 1), *[shape[:-1]] * (name in entry.by_row)]
         given[name] = np.asarray(entry.samplers[name][0](rng, pick(rng, lengths)))
     optional = {name: pick(rng, values) for name, values in entry.options.items()}
     for name in entry.arrays:
@@ -199,7 +200,7 @@ def _tokens(function, rng, shape):
 
 
 def _dice(rng, shape):
-    samples = shape[0], *shape[2:]
+    shape, samples = (shape[0], max(shape[1], 2), *shape[2:]), (shape[0], *shape[2:])
     ids, soft = rng.integers(0, shape[1], samples), probabilities(rng, shape)
     arguments = {"input": scores(rng, shape), "target": pick(rng, [ids, soft]), "axis": 1}
     arguments |= _common(rng, shape[1:2]) | _some(rng, {"smooth": 0.1, "ignore_index": 0})

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.catalogue import LOSSES
-from benchmarks.catalogue.samplers import label_lists, probabilities, row_signs
+from benchmarks.catalogue.samplers import coin_flips, label_lists, probabilities, row_signs, signs
 
 every_kink = pytest.mark.parametrize(
     ("name", "kink"), [(name, kink) for name, entry in LOSSES.items() for kink in entry.kinks]
@@ -25,6 +25,8 @@ def special_values(entry, rng, dtype):
         target = np.arange(len(input)) * 2 // len(input)
     typical = entry.named(entry.sample(rng, input.shape))
     if row_signs in entry.targets:
-        target = np.repeat([1, -1, 0, np.nan], len(input) // 4)
+        target = np.repeat([1, -1, 0.5, np.nan], len(input) // 4)
+    elif signs in entry.targets and coin_flips not in entry.targets:
+        target = np.where(target == 0, -1, target)
     special = {entry.first: input, "target": target}
     return [special.get(name, array) for name, array in typical.items()]

@@ -22,7 +22,7 @@ cdef int copy_layout(operand, Layout* layout) except -1:
         layout.shape[axis], layout.strides[axis] = length, stride
     layout.bounded = operand.bounds is not None
     if layout.bounded:
-        layout.low, layout.high = operand.bounds
+        layout.low, layout.high, layout.bounds_magnitude = operand.bounds
     return 0
 
 

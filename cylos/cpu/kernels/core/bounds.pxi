@@ -3,7 +3,14 @@
 from libc.math cimport NAN
 
 
-cdef inline bint is_outside(real x, real low, real high) noexcept nogil:
+cdef enum:
+    # A loop tracks a range in three registers: each lane's lowest and highest value, and the bits
+    # to clear from a value first, which are its sign if only its magnitude is bounded.
+    RANGE_REGISTERS = 3
+
+
+cdef inline bint is_outside(real x, real low, real high, bint of_magnitude) noexcept nogil:
+    x = -x if of_magnitude & (x < 0) else x
     return (x < low) | (x > high)
 
 
@@ -22,6 +29,7 @@ cdef inline bint all_plainly_inside(
 cdef inline bint any_outside(const Layout* layout, const real* values, index count) noexcept nogil:
     """`count` is a multiple of LANES."""
     cdef real low = <real>layout.low, high = <real>layout.high, x
+    cdef bint of_magnitude = layout.bounds_magnitude
     cdef real[LANES] found  # of the values' own width, which spares a repacking
     cdef index vector, i
     if real is float:
@@ -32,13 +40,14 @@ cdef inline bint any_outside(const Layout* layout, const real* values, index cou
     for vector in range(count // LANES):
         for i in range(LANES):
             x = values[vector * LANES + i]
-            found[i] = <real>1 if is_outside(x, low, high) else found[i]
+            found[i] = <real>1 if is_outside(x, low, high, of_magnitude) else found[i]
     return fold_sum(found) != 0
 
 
 cdef inline void start_range(const Layout* layout, simd* extremes) noexcept nogil:
     """For a loop that finds each lane's lowest and highest value on its way."""
     extremes[0], extremes[1] = like(extremes[0], layout.low), like(extremes[0], layout.high)
+    extremes[2] = like(extremes[0], -0.0 if layout.bounds_magnitude else 0.0)
 
 
 cdef inline bint has_widened(const Layout* layout, const simd* extremes) noexcept nogil:
@@ -51,15 +60,16 @@ cdef index poison_outside(
 ) noexcept nogil:
     """Copy values to `poisoned`. Return the index of the first bad one that has weight, or -1."""
     cdef real low = <real>layout.low, high = <real>layout.high, x
+    cdef bint of_magnitude = layout.bounds_magnitude
     cdef int first = -1, faults = 0
     cdef index i
     for i in range(count):
-        faults += is_outside(values[i], low, high) & (weights[i] != 0)
+        faults += is_outside(values[i], low, high, of_magnitude) & (weights[i] != 0)
     while faults:
         first += 1
-        if is_outside(values[first], low, high) and weights[first] != 0:
+        if is_outside(values[first], low, high, of_magnitude) and weights[first] != 0:
             break
     for i in range(count):
         x = values[i]
-        poisoned[i] = <real>NAN if is_outside(x, low, high) else x
+        poisoned[i] = <real>NAN if is_outside(x, low, high, of_magnitude) else x
     return first

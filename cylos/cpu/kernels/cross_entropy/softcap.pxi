@@ -1,12 +1,8 @@
 # Capped logits, cap * tanh(x / cap), and the chain rule through them.
+#
+# A logit of -inf stays as it is. It masks its class, which the cap would bring back as -cap.
 
 from libc.math cimport INFINITY
-
-
-cdef inline void pad_rows(const Tile* tile, real* logits) noexcept nogil:
-    cdef index r, pitch = tile.vectors * LANES
-    for r in range(0 if tile.across else tile.rows):
-        fill(logits + r * pitch + tile.classes, pitch - tile.classes, <real>-INFINITY)
 
 
 cdef void cap_logits(const Job* job, Task* task, const Tile* tile, simd* peaks) noexcept nogil:
@@ -14,16 +10,22 @@ cdef void cap_logits(const Job* job, Task* task, const Tile* tile, simd* peaks) 
     cdef simd* logits = scratch_tile(job, task, LOGITS, peaks)
     cdef simd* slopes = scratch_tile(job, task, CAP_SLOPES, peaks)
     cdef simd* bends = scratch_tile(job, task, CAP_BENDS, peaks)
-    cdef simd cap = nearest_normal(logits[0], objective_of(job).softcap), ratio, capped
-    cdef index i, size = registers_for(size_of(tile), lanes_of(peaks))
-    for i in range(size):
-        ratio = logits[i] / cap
-        capped, slopes[i] = cap * tanh_any(ratio), sech_squared(ratio)
-        # There tanh changes no digit, and the ratio may have underflowed.
-        logits[i] = where(less(simd_magnitude(ratio), like(cap, 1e-9)), logits[i], capped)
-    for i in range(size if has(job, HESSIAN) else 0):
-        bends[i] = (logits[i] / cap) * (like(cap, -2) / cap) * slopes[i]
-    pad_rows(tile, lanes_of(logits))
+    cdef simd cap = nearest_normal(logits[0], objective_of(job).softcap), x, ratio, bounded
+    cdef simd twice_inverse = like(cap, 2) / cap
+    cdef bint has_hessian = has(job, HESSIAN)
+    cdef index i
+    for i in range(registers_for(size_of(tile), lanes_of(peaks))):
+        x = logits[i]
+        ratio = x / cap
+        bounded, slopes[i] = tanh_any(ratio), sech_squared(ratio)
+        if has_hessian:
+            bends[i] = -bounded * twice_inverse * slopes[i]
+        # Near 0, tanh changes no digit, and the ratio may have underflowed.
+        logits[i] = where(
+            less(simd_magnitude(ratio), like(cap, 1e-9)) | equal(x, like(cap, -INFINITY)),
+            x,
+            cap * bounded,
+        )
     find_peaks(tile, logits, peaks)
 
 

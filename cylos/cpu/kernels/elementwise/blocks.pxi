@@ -106,18 +106,18 @@ cdef inline void place_results(
 
 
 cdef bint sweep_finds_outliers(const Job* job, Block* block, const simd* _) noexcept nogil:
-    cdef simd[2 * MAX_ARGUMENTS] extremes
+    cdef simd[RANGE_REGISTERS * MAX_ARGUMENTS] extremes
     cdef bint found = False
     cdef int i
     for i in range(MAX_ARGUMENTS):
         block.extremes[i] = NULL
         if bounds_of(job, i) != NULL:
-            block.extremes[i] = &extremes[2 * i]
-            start_range(bounds_of(job, i), &extremes[2 * i])
+            block.extremes[i] = &extremes[RANGE_REGISTERS * i]
+            start_range(bounds_of(job, i), <simd*>block.extremes[i])
     (<Sweep>job.formula)(block)
     for i in range(MAX_ARGUMENTS):
         if bounds_of(job, i) != NULL:
-            found |= has_widened(bounds_of(job, i), &extremes[2 * i])
+            found |= has_widened(bounds_of(job, i), <simd*>block.extremes[i])
     return found
 
 

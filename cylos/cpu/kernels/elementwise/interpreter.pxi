@@ -2,6 +2,9 @@
 #
 # The whole program runs on one strip of elements after another, with its accumulator in
 # registers. Its terms gather in the L1 cache, and a compiled sweep then weighs, sums and stores.
+#
+# Products are rounded before they are added, as in NumPy. A fused multiply-add would make
+# a * a - b * b negative at a == b, and its square root NaN.
 
 cdef enum:
     MOST_MULTIPLIED = 16  # of a whole exponent
@@ -126,22 +129,22 @@ cdef const Instruction* run_strip(
                 x[k] = a[k] / x[k]
         elif operation == OP_MULTIPLY_ADD:
             for k in range(n):
-                x[k] = x[k] * a[k] + b[k]
+                x[k] = rounded_product(x[k], a[k]) + b[k]
         elif operation == OP_MULTIPLY_SUBTRACT:
             for k in range(n):
-                x[k] = x[k] * a[k] - b[k]
+                x[k] = rounded_product(x[k], a[k]) - b[k]
         elif operation == OP_MULTIPLY_SUBTRACT_FROM:
             for k in range(n):
-                x[k] = b[k] - x[k] * a[k]
+                x[k] = b[k] - rounded_product(x[k], a[k])
         elif operation == OP_ADD_PRODUCT:
             for k in range(n):
-                x[k] = x[k] + a[k] * b[k]
+                x[k] = x[k] + rounded_product(a[k], b[k])
         elif operation == OP_SUBTRACT_PRODUCT:
             for k in range(n):
-                x[k] = x[k] - a[k] * b[k]
+                x[k] = x[k] - rounded_product(a[k], b[k])
         elif operation == OP_SUBTRACT_FROM_PRODUCT:
             for k in range(n):
-                x[k] = a[k] * b[k] - x[k]
+                x[k] = rounded_product(a[k], b[k]) - x[k]
         elif operation == OP_IF_LESS:
             for k in range(n):
                 x[k] = where(less(x[k], a[k]), b[k], c[k])
@@ -203,6 +206,8 @@ cdef double finish_part(const Block* block, index at, index count, simd* terms) 
     part.weights, part.scales = advanced(block.weights, at), advanced(block.scales, at)
     for i in range(4):
         part.ahead[i] = no_lookahead(block)
+    for i in range(MAX_ARGUMENTS):  # the sweep's arguments are terms, which have no bounds
+        part.extremes[i] = NULL
     for i in range(GRAD_TERMS + 1):
         part.arguments[i], part.results[i] = terms + i * pitch, advanced(block.results[i], at)
     for i in range(GRAD_TERMS, TERMS):  # each other gradient takes the first one's place
@@ -216,6 +221,13 @@ cdef double finish_part(const Block* block, index at, index count, simd* terms) 
     return total
 
 
+cdef inline void widen_ranges(const Block* block, const simd* _) noexcept nogil:
+    cdef index end = block.vectors * (LANES // width_of(lanes_of(_))), i, k
+    for i in range(MAX_ARGUMENTS):
+        for k in range(end // INTERLEAVED if block.extremes[i] != NULL else 0):
+            widen_range(<const simd*>block.arguments[i] + k * INTERLEAVED, <simd*>block.extremes[i])
+
+
 cdef void interpret(Block* block, simd* terms) noexcept nogil:
     """The program's memory starts with the terms. See bytecode_memory."""
     cdef Bytecode code = block.bytecode
@@ -227,6 +239,7 @@ cdef void interpret(Block* block, simd* terms) noexcept nogil:
     for i in range(code.places):
         places[i] = slots + i * n
     cdef const Instruction* body = run_strip(code.instructions, places, block.options)
+    widen_ranges(block, terms)
     block.total = 0
     while first < end:
         count, at = min(pitch, end - first), 0

@@ -34,7 +34,7 @@ cdef inline void widen_range(const simd* values, simd* extremes) noexcept nogil:
     cdef simd lowest = extremes[0], highest = extremes[1], x
     cdef index i
     for i in range(INTERLEAVED):
-        x = load_once(values + i)
+        x = from_bits(bits_of(load_once(values + i)) & ~bits_of(extremes[2]))
         lowest, highest = simd_at_most(lowest, x), simd_at_least(highest, x)
     extremes[0], extremes[1] = lowest, highest
 

@@ -94,6 +94,18 @@ cdef inline void run_embedding_tile(
         pass_over_tile(measure, GRADIENTS, job, task, tile, table)
 
 
+cdef void read_signs(
+    const Job* job, Task* task, index start, index count, real* table
+) noexcept nogil:
+    """Read the cosine's targets. Those out of range become NaN."""
+    cdef const Operand* target = operand_in(job, ARGUMENT_2)
+    cdef real* signs = table + LABEL
+    gather(target, start, count, signs)
+    cdef index bad = poison_outside(target.layout, signs, table + ROW_WEIGHT, count, signs)
+    if bad >= 0:
+        report(task, ARGUMENT_2, (start + bad) * job.classes)
+
+
 cdef void run_embedding_rows(const Job* job, Task* task, real* table) noexcept nogil:
     cdef Measure measure = (<const Embeddings*>job.shared).measure
     cdef const Tiling* tiling = &(<const Embeddings*>job.shared).tiling
@@ -106,7 +118,7 @@ cdef void run_embedding_rows(const Job* job, Task* task, real* table) noexcept n
         count, r = min(<index>LANES, task.stop - start), 0
         read_row_weights(job, start, count, table, start == task.start)
         if measure == COSINE:
-            gather(operand_in(job, ARGUMENT_2), start, count, table + LABEL)
+            read_signs(job, task, start, count, table)
         while r < count:
             tile = tile_at(job, tiling, start + r, start + count, 0)
             if measure == COSINE:

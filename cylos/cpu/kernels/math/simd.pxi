@@ -37,6 +37,7 @@ cdef extern from "simd.h" nogil:
     floats times_2_to "times_2_to_floats"(floats x, floats n)
     floats square_root "square_root_floats"(floats x)
     floats multiply_add "multiply_add_floats"(floats a, floats b, floats c)  # rounded once
+    floats rounded_product "rounded_product_floats"(floats a, floats b)  # never fused with a sum
     float first_lane "first_of_floats"(floats x)
     float sum_of_lanes "sum_of_floats"(floats x)  # pairwise
     float max_of_lanes "max_of_floats"(floats x)
@@ -59,6 +60,7 @@ cdef extern from "simd.h" nogil:
     doubles times_2_to "times_2_to_doubles"(doubles x, doubles n)
     doubles square_root "square_root_doubles"(doubles x)
     doubles multiply_add "multiply_add_doubles"(doubles a, doubles b, doubles c)
+    doubles rounded_product "rounded_product_doubles"(doubles a, doubles b)
     double first_lane "first_of_doubles"(doubles x)
     double sum_of_lanes "sum_of_doubles"(doubles x)
     double max_of_lanes "max_of_doubles"(doubles x)

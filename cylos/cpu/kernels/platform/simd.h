@@ -81,6 +81,15 @@ DEFINE_COMPARISON(not_equal, !=, NEQ_UQ)
 #define SQUARE_ROOT(kind, function, x) EACH_LANE(x) x[i] = function(x[i]); return x
 #endif
 
+/* Hides where a value came from, so that the compiler cannot fuse its product with a later sum. */
+#if defined(X86)
+#define ROUND_NOW(x) HOLD(x)
+#elif defined(__aarch64__)
+#define ROUND_NOW(x) __asm__("" : "+w"(x))
+#else
+#define ROUND_NOW(x) __asm__("" : "+m"(x))
+#endif
+
 #if defined(X86) && FUSES_MULTIPLY_ADD
 #define MULTIPLY_ADD(kind, f, a, b, c) return X86(fmadd_##kind)(a, b, c)
 #else
@@ -141,6 +150,7 @@ INLINE void finish_streams(void) {
     INLINE type multiply_add_##type(type a, type b, type c) {                                     \
         MULTIPLY_ADD(kind, fma##suffix, a, b, c);                                                 \
     }                                                                                             \
+    INLINE type rounded_product_##type(type a, type b) { a *= b; ROUND_NOW(a); return a; }        \
     INLINE type significand_##type(type x) { SIGNIFICAND(kind, x); }                              \
     INLINE type exponent_##type(type x) { EXPONENT(kind, x); }                                    \
     INLINE type times_2_to_##type(type x, type n) { TIMES_2_TO(kind, x, n); }                     \

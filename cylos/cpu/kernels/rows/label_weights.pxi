@@ -21,8 +21,32 @@ cdef bint count_good_labels(const Job* job, Task* task) noexcept nogil:
     return not bad
 
 
+cdef void check_signs(
+    const Job* job,
+    Task* task,
+    Role role,
+    index start,
+    index count,
+    const int64_t* labels,
+    const real* weights,
+    real* products,
+) noexcept nogil:
+    """Report a negative weight whose product counts in the sum, and make that product NaN."""
+    cdef int negatives = 0
+    cdef index r
+    if not (has(job, role) and operand_in(job, role).layout.bounded):
+        return
+    for r in range(count):
+        negatives += weights[r] < 0
+    for r in range(count if negatives else 0):
+        if weights[r] < 0 and products[r] != 0:
+            report(task, role, (start + r) * job.classes + max(labels[r], 0))
+            products[r] = <real>NAN
+
+
 cdef void add_label_weights(const Job* job, Task* task, real* table) noexcept nogil:
     cdef int64_t[LANES] labels
+    cdef real* products = table + ROW_VALUE
     cdef index start = task.start, count, r
     cdef bint has_weights = has(job, WEIGHT) or has(job, SAMPLE_WEIGHT)
     if not has_weights and task.stop - start <= task.left and count_good_labels(job, task):
@@ -33,8 +57,10 @@ cdef void add_label_weights(const Job* job, Task* task, real* table) noexcept no
         read_labels(job, task, start, count, table, labels, False)
         read_label_weights(job, start, count, labels, table)
         for r in range(count):
-            table[ROW_VALUE + r] = table[ROW_WEIGHT + r] * table[LABEL_WEIGHT + r]
-        deliver(job, task, start, count, table + ROW_VALUE)
+            products[r] = table[ROW_WEIGHT + r] * table[LABEL_WEIGHT + r]
+        check_signs(job, task, SAMPLE_WEIGHT, start, count, labels, table + ROW_WEIGHT, products)
+        check_signs(job, task, WEIGHT, start, count, labels, table + LABEL_WEIGHT, products)
+        deliver(job, task, start, count, products)
         start += count
 
 

@@ -21,7 +21,8 @@ struct Operand {
     Index class_stride, frame_stride;
     Index stride;         // of its innermost axis
     double low, high;
-    int has_bounds, dtype;
+    short has_bounds, bounds_magnitude;
+    int dtype;
     int ndim, first_axis; // of Job::axes, innermost first. An absent operand has none, nor a dtype.
 };
 

@@ -95,12 +95,14 @@ INLINE void validate(const Job& job, Role role, Index position, Strip<real, N>& 
                      const Strip<real, N>& weight) {
     if (!job.operands[role].has_bounds) return;
     real low = real(job.operands[role].low), high = real(job.operands[role].high);
-    real least = x.at[0], most = least;
-    FOR_EACH(k, x) if (k) least = fmin(least, x.at[k]), most = fmax(most, x.at[k]);
+    Strip<real, N> bounded = x;
+    if (job.operands[role].bounds_magnitude) FOR_EACH(k, x) bounded.at[k] = fabs(x.at[k]);
+    real least = bounded.at[0], most = least;
+    FOR_EACH(k, x) if (k) least = fmin(least, bounded.at[k]), most = fmax(most, bounded.at[k]);
     if (!(least < low || most > high)) return;
     int first = N;
     FOR_EACH(k, x) {
-        bool is_bad = x.at[k] < low || x.at[k] > high;
+        bool is_bad = bounded.at[k] < low || bounded.at[k] > high;
         if (is_bad && weight.at[k] != 0) first = min(first, k);
         if (is_bad) x.at[k] = not_a_number();
     }

@@ -28,10 +28,15 @@ struct EntropyRow : SoftmaxRow<T, KeptPart<T, MayOverflow>> {
     INLINE real softcap() const { return nearest_normal(real(job.options[SOFTCAP])); }
     INLINE bool has_cap() const { return is_dense && bit_cast<Bits>(job.options[SOFTCAP]); }
 
+    // The cap's second derivative over its first.
+    INLINE real bend_at(real x) const { return -2 * tanh(x / softcap()) / softcap(); }
+
+    // A logit of -inf stays as it is. It masks its class, which the cap would bring back.
     template <int N> INLINE Strip<real, N> capped(Strip<real, N> x) const {
         if (has_cap()) FOR_EACH(k, x) {
             real ratio = x.at[k] / softcap();  // which may underflow where tanh changes no digit
-            if (!(fabs(ratio) < real(1e-9))) x.at[k] = softcap() * tanh(ratio);
+            bool stays = fabs(ratio) < real(1e-9) || x.at[k] == real(-infinity());
+            if (!stays) x.at[k] = softcap() * tanh(ratio);
         }
         return x;
     }
@@ -201,7 +206,7 @@ struct EntropyRow : SoftmaxRow<T, KeptPart<T, MayOverflow>> {
             if (has_hessian()) {
                 FOR_EACH(k, x) c.at[k] = curvature(s, lse_grad, e.at[k]);
                 if (has_cap()) FOR_EACH(k, x) {
-                    real bend = -2 * tanh(x.at[k] / softcap()) / softcap();
+                    real bend = bend_at(x.at[k]);
                     c.at[k] = (c.at[k] * slope.at[k] + grad.at[k] * bend) * slope.at[k];
                 }
                 FOR_EACH(k, x) c.at[k] = over_total.of(c.at[k]);

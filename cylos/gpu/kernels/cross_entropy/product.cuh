@@ -51,7 +51,7 @@ template <class T, Goal Kind> struct ProductRow : EntropyRow<T, Kind, false> {
                 real product = e * (lse_grad * inverse * centred + shift);
                 if (this->has_cap()) {
                     real coefficient = c.at[k] + own;
-                    real bend = -2 * (seen.at[k] / softcap()) / softcap();
+                    real bend = this->bend_at(x.at[k]);
                     real grad = (lse_grad * e - coefficient) - coefficient * s.other_exps();
                     product = (product + grad * bend * v.at[k]) * slope;
                 }

@@ -92,11 +92,14 @@ template <class T, Measure Kind> struct Embeddings {
         Three sizes = units;
         if (Kind == EUCLIDEAN) FOR_EACH(i, sizes) sizes.at[i] = 1 / units.at[i];
         auto [u, v, w] = sizes.at;
-        if constexpr (Kind == COSINE)
-            return cosine_terms<real>({a, b, c, u, v, item_of<real>(job, ARGUMENT_2, row), margin});
-        else
-            return triplet_terms<real>(
-                {a, b, c, u, v, w, margin, real(job.options[POWER]), real(job.options[SWAP])});
+        if constexpr (Kind == COSINE) {
+            auto sign = repeated<1>(item_of<real>(job, ARGUMENT_2, row));
+            validate(job, ARGUMENT_2, row * job.classes, sign, repeated<1>(real(1)));
+            return cosine_terms<real>({a, b, c, u, v, sign.at[0], margin});
+        } else {
+            real p = Kind == EUCLIDEAN ? real(2) : real(job.options[POWER]);
+            return triplet_terms<real>({a, b, c, u, v, w, margin, p, real(job.options[SWAP])});
+        }
     }
 
     template <class Terms> INLINE real gradient(int argument, Terms terms, Three parts) const {

@@ -49,6 +49,14 @@ template <class real> INLINE Scale<real> row_scale(const Job& job, Index row, re
 template <class real> INLINE void label_weights(const Job& job) {
     for_each_item<double>(job, [&](Index row) {
         Sample<real> sample = weighed_sample_at<real>(job, row, true);
-        return sample.weight * sample.label_weight;
+        real product = sample.weight * sample.label_weight;
+        auto check_sign = [&](Role role, real weight) {
+            if (!(job.operands[role].has_bounds && weight < 0 && product != 0)) return;
+            report(job, role, row * job.classes + (sample.is_bad ? 0 : sample.label));
+            product = not_a_number();
+        };
+        check_sign(SAMPLE_WEIGHT, sample.weight);
+        check_sign(WEIGHT, sample.label_weight);
+        return product;
     });
 }
