@@ -50,6 +50,8 @@ def in_place(x, y, *, k=2.0):
         lambda x, y: special.xlogy(x, y) + special.xlogy(0, y),
         lambda x, y: np.exp(np.where(x > 0, 1, 1)) * special.gammaln(x**0 * 3) + 0 * x,
         lambda x, y: y,
+        lambda x, y: 1 / (0 - x) + 1 / np.tanh(x) + (-x) ** -0.5,
+        lambda x, y, *, k=2.0: abs(k > 0) + ((k > 0) * (k > 1) + (x > 0)) + (y > 0),
         lambda x, y: abs(x) ** (np.where(x > 0, 2.0, 2.0) - 2),
         lambda x, y: x * ((x > 0).astype(bool) + (y >= 0)) + (abs(x > 0) + (y >= 0)),
         lambda x, y: (x.astype(bool) + (x < 1)) * 3 + ((x > 0).astype(int) + (x > -1)),

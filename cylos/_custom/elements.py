@@ -68,8 +68,9 @@ class Element(NDArrayOperatorsMixin):
             _refuse(f"{name} with {next(iter(keywords), 'out')}=", "leave that keyword out")
         if name in _BITWISE:
             inputs = tuple(map(_as_mask, inputs))
-        # Comparisons of options are Python's own bools, which add up as numbers do.
-        if all(map(_is_condition, inputs)) and (name != "add" or any(map(_varies, inputs))):
+        # Comparisons of options are Python's own bools, whose arithmetic is that of numbers.
+        is_arithmetic = name in ("add", "multiply", "absolute") and not any(map(_varies, inputs))
+        if all(map(_is_condition, inputs)) and not is_arithmetic:
             name = OF_CONDITIONS.get(name, name)
         if name.startswith("bitwise_") or name == "invert":
             _refuse(name, "& | and ~ join bool arrays and comparisons, each in its own parentheses")

@@ -6,7 +6,7 @@ Related functions are built from the same parts, such as exp(-|x|), which a prog
 import math
 from collections.abc import Callable
 
-from cylos._custom.algebra import choice, is_negation, magnitude, minus, negative, plus
+from cylos._custom.algebra import choice, is_constant, is_negation, magnitude, minus, negative, plus
 from cylos._custom.functions import gap
 from cylos._tracing import gamma, primitives
 from cylos._tracing.primitives import exp_nonpositive, log1p_to_one, sqrt, where
@@ -58,7 +58,8 @@ def _power(base: Real, exponent: Real) -> Real:
     if isinstance(exponent, Traced) or abs(exponent) > _MOST_MULTIPLIED or exponent % 0.5 != 0:
         return primitives.power(base, exponent)
     if exponent < 0:
-        return Traced("/", 1, _power(base, -exponent))
+        # The root of -0 is -0, but no power of it with a fraction in the exponent is negative.
+        return Traced("/", 1, _power(base + 0.0 if exponent % 1 else base, -exponent))
     if exponent <= 1:
         return {0: 1.0, 0.5: sqrt(base), 1: base}[exponent]
     if exponent % 2:
@@ -74,7 +75,7 @@ def _of_symbol(function: Callable[[Traced], Real]) -> Callable[[Real], Real]:
 
 _FUNCTIONS: dict[str, Callable[..., Real]] = {
     "+": plus,
-    "-": minus,
+    "-": lambda a, b: Traced("-", a, b) if is_constant(a, 0) else minus(a, b),  # 0 - 0 is not -0
     "/": _divide,
     "negative": negative,
     "magnitude": magnitude,

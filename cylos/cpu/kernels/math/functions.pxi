@@ -102,7 +102,7 @@ cdef inline simd exp_any(simd x) noexcept nogil:
 cdef inline simd tanh_any(simd x) noexcept nogil:
     cdef simd twice = like(x, -2) * simd_magnitude(x)
     cdef simd negated = expm1_nonpositive(twice) * (like(x, 1) / (1 + exp_nonpositive(twice)))
-    return where(less(x, 0), negated, -negated)
+    return where(less(x, 0), negated, 0 - negated)  # a negation would make -0 of 0
 
 
 cdef inline simd over_moderate(simd a, simd b) noexcept nogil:
