@@ -7,7 +7,10 @@ from typing import Any
 
 # By class name, since importing these classes is slow.
 _REMEDIES = {
-    "DTensor": "pass its .full_tensor(), or its .to_local() for this rank's part",
+    "DTensor": (
+        "pass its .to_local() for this rank's part, or its .full_tensor(), "
+        "whose gradient you must then average over ranks that have different data, as FSDP2's do"
+    ),
     "MaskedTensor": "pass its .get_data(), with sample_weight from its .get_mask()",
 }
 

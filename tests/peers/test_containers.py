@@ -102,7 +102,7 @@ def test_distributed_tensors(mesh):
     assert type(pending) is not torch.Tensor
     assert cylos.mse_loss(pending, zeros) == 9
     sharded = distribute_tensor(values, mesh)
-    with pytest.raises(TypeError, match=r"input is a DTensor.*\.full_tensor\(\)"):
+    with pytest.raises(TypeError, match=r"input is a DTensor.*\.full_tensor\(\).* average"):
         cylos.mse_loss(sharded, zeros)
     assert cylos.mse_loss(sharded.full_tensor(), zeros) == 9
 
