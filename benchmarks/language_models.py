@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PrinterCallback
 
-import cylos.torch
 from examples import language_models as example
 from examples.language_models import Batch
 
@@ -33,7 +32,7 @@ def _logits(model: Any, batch: Batch) -> Tensor:
 
 def _fine_tuning(model: Any, batch: Batch, with_cylos: bool) -> float:
     if with_cylos:
-        model.loss_function = cylos.torch.causal_lm_loss
+        example.use_cylos(model)
     with TemporaryDirectory() as folder:
         settings = {"max_steps": 1, "optim": "sgd", "learning_rate": 0.01, "max_grad_norm": 0}
         trainer = example.trainer_for(model, batch, folder, **settings)

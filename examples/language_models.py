@@ -4,6 +4,8 @@ Needs PyTorch, Transformers and Accelerate. The first run downloads two models, 
 A batch has `input_ids`, `attention_mask`, and `labels` that are -100 wherever nothing is learned.
 """
 
+import inspect
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -45,25 +47,47 @@ def trainer_for(model: Any, batch: Batch, folder: str, **settings: Any) -> Train
     return Trainer(model, arguments, train_dataset=samples)
 
 
+def use_cylos(model: Any, **options: Any) -> None:
+    if hasattr(model, "get_base_model"):  # PEFT only wraps the model that computes the loss
+        model = model.get_base_model()
+    if "self.loss_function" not in inspect.getsource(model.forward):
+        raise ValueError(f"{type(model).__name__} never calls its loss_function")
+    model.loss_function = partial(cylos.torch.causal_lm_loss, **options)
+
+
+def head_of(model: Any) -> tuple[Tensor, Tensor | None]:
+    """The head's weight and bias, if the model's logits and loss depend on nothing else."""
+    head, kind = model.get_output_embeddings(), model.config.model_type
+    if kind not in ("gpt2", "llama", "mistral", "phi", "qwen2", "qwen3"):
+        raise ValueError(f"{kind} may change its logits or add to its loss: use its own logits")
+    if type(head) is not torch.nn.Linear:
+        raise ValueError("the head is adapted or quantised: use the model's own logits")
+    return head.weight, head.bias
+
+
 def hidden_states(model: Any, batch: Batch) -> Tensor:
     """The head's input, at each position that has a next token."""
-    output = model.base_model(batch["input_ids"], attention_mask=batch["attention_mask"])
-    return output.last_hidden_state[:, :-1]
+    inputs = {name: value for name, value in batch.items() if name != "labels"}
+    return model(**inputs, output_hidden_states=True, logits_to_keep=1).hidden_states[-1][:, :-1]
 
 
 def fused_head_loss(model: Any, batch: Batch) -> Tensor:
+    weight, bias = head_of(model)
     hidden, labels = hidden_states(model, batch), batch["labels"][:, 1:]
-    return cylos.torch.linear_cross_entropy(hidden, model.lm_head.weight, labels)
+    return cylos.torch.linear_cross_entropy(hidden, weight, labels, linear_bias=bias)
 
 
 def distillation_loss(student: Any, teacher: Any, batch: Batch, temperature: float = 2) -> Tensor:
+    (weight, bias), (teacher_weight, teacher_bias) = head_of(student), head_of(teacher)
     with torch.no_grad():
         teacher_hidden = hidden_states(teacher, batch)
     divergence = cylos.torch.linear_distillation_loss(
         hidden_states(student, batch),
-        student.lm_head.weight,
+        weight,
         teacher_hidden,
-        teacher.lm_head.weight.detach(),
+        teacher_weight.detach(),
+        linear_bias=bias,
+        teacher_bias=None if teacher_bias is None else teacher_bias.detach(),
         temperature=temperature,
         beta=0.5,
         sample_weight=batch["labels"][:, 1:] != -100,
@@ -72,12 +96,13 @@ def distillation_loss(student: Any, teacher: Any, batch: Batch, temperature: flo
 
 
 def token_statistics(model: Any, batch: Batch) -> Any:
+    weight, bias = head_of(model)
     hidden, labels = hidden_states(model, batch), batch["labels"][:, 1:]
-    return cylos.torch.linear_token_statistics(hidden, model.lm_head.weight, labels)
+    return cylos.torch.linear_token_statistics(hidden, weight, labels, linear_bias=bias)
 
 
 def grpo_loss(tokens: Any, old_log_prob: Tensor, rewards: Tensor, counts: Tensor) -> Tensor:
-    advantages = ((rewards - rewards.mean()) / rewards.std())[:, None]
+    advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-6))[:, None]
     ratio = (tokens.log_prob - old_log_prob).exp()
     gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
     return -(gain + 0.01 * tokens.entropy)[counts].mean()
@@ -93,7 +118,7 @@ def main() -> None:
         "Distillation": distillation_loss(model, teacher, batch),
         "GRPO": grpo_loss(tokens, tokens.log_prob.detach(), rewards, counts),
     }
-    model.loss_function = cylos.torch.causal_lm_loss
+    use_cylos(model)
     with TemporaryDirectory() as folder:
         trainer_for(model, batch, folder, max_steps=3).train()
     losses["Fused head, after training"] = fused_head_loss(model.eval(), batch)
