@@ -26,6 +26,7 @@ from cylos._tracing.primitives import (
     expm1_near_zero,
     log,
     nan_if_nan,
+    over_moderate,
     sqrt,
     times,
     where,
@@ -229,7 +230,9 @@ def tweedie_at_three_halves(input: Traced, target: Traced) -> Terms:
     # The three terms cancel near the minimum, where they are taken as the square that they form.
     root = sqrt(target)
     miss = upper - root
-    loss = 2 * where(abs(miss) < root, miss * (miss / upper), (upper + lower) - 2 * root)
+    loss = 2 * where(
+        abs(miss) < root, miss * over_moderate(miss, upper), (upper + lower) - 2 * root
+    )
     by_target = _steep_where(target == 0, input, 2 * (exp(-0.5 * input) - 1 / root))
     return Terms(loss, {"input": upper - lower, "target": by_target}, 0.5 * (upper + lower))
 

@@ -13,7 +13,7 @@ at_least = partial(Traced, "at_least")  # (x, floor): their maximum, with a NaN 
 times = partial(Traced, "times")  # (coefficient, x): a zero coefficient cancels even inf or NaN
 nan_if_nan = partial(Traced, "nan_if_nan")  # (x, result): result, unless x is NaN
 times_2_to_24 = partial(Traced, "times_2_to_24")  # of x >= 0. A GPU would read a subnormal as 0.
-over_moderate = partial(Traced, "over_moderate")  # (a, b): a / b, for b in [1, 4]
+over_moderate = partial(Traced, "over_moderate")  # (a, b): a / b, for b from 2^-100 to 2^100
 nearest_whole = partial(Traced, "nearest_whole")
 two_to = partial(Traced, "two_to")  # of a whole number below 100, or -inf. It does not keep NaN.
 

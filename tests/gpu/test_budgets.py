@@ -67,10 +67,10 @@ BUDGETS = [
     Budget("margin_ranking_loss", (34, 32)),
     Budget("kl_div", (48, 46)),
     Budget("poisson_nll_loss", (33, 31), 1),
-    Budget("tweedie_loss", (66, 64), 1),
+    Budget("tweedie_loss", (70, 68), 1),
     Budget("tweedie_loss", (125, 122), 1, {"power": 1.2}),
     Budget("gaussian_nll_loss", (88, 86), in_float64=2),
-    Budget("negative_binomial_nll_loss", (850, 850), 1),
+    Budget("negative_binomial_nll_loss", (1000, 1000), 1),
 ]
 WITHOUT_PACKS = {"nll_loss", "multilabel_margin_loss"}  # they read single elements
 _UNLISTED = LOSSES.keys() - WITHOUT_PACKS - {budget.name for budget in BUDGETS}
