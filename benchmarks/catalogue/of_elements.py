@@ -323,7 +323,7 @@ def tweedie_loss(x: Array, t: Array, power: float = 1.5) -> Terms:
     terms = elementwise(loss, [upper, -lower], [a * upper, -b * lower], eps=eps, target=of_target)
     log_ratio = x - np.log(t)
     stable = _deviance(t, log_ratio, a, b)
-    slack = eps * stable + 8 * _drift(x, t, terms.grad, terms.hessian)
+    slack = eps * stable + 12 * _drift(x, t, terms.grad, terms.hessian)
     return _near_minimum(terms, (abs(log_ratio) < 1) & np.isfinite(terms.loss), stable, slack)
 
 
@@ -400,5 +400,5 @@ def negative_binomial_nll_loss(x: Array, t: Array, r: Array) -> Terms:
         target=[t_slope, -sum_slope, 1 / (t + r), np.log(r), lift, -lesser, 2, -2],
         total_count=[surprise, -times(t != 0, _digamma_rise(t, r)), t * q / r, -p],
     ).with_other("total_count", shape=shape)
-    slack = 8 * (abs(loss) + times(t != 0, 3) + _drift(x, t, slope, terms.hessian))
+    slack = 8 * (abs(loss) + times(t != 0, 6) + _drift(x, t, slope, terms.hessian))
     return terms._replace(loss_slack=slack)

@@ -60,8 +60,10 @@ def _power(base: Real, exponent: Real) -> Real:
     if exponent < 0:
         # The root of -0 is -0, but no power of it with a fraction in the exponent is negative.
         return Traced("/", 1, _power(base + 0.0 if exponent % 1 else base, -exponent))
+    if exponent == 0:
+        return 1.0
     if exponent <= 1:
-        return {0: 1.0, 0.5: sqrt(base), 1: base}[exponent]
+        return base if exponent == 1 else sqrt(base)
     if exponent % 2:
         return _power(base, exponent - 1) * base
     half = _power(base, exponent / 2)

@@ -12,18 +12,19 @@ from cylos._arrays.conversion import Array, is_on_gpu
 from cylos._arrays.dtypes import Dtype
 from cylos._arrays.views import Shape, views_of
 from cylos._engine.overlap import check_out
-from cylos._planning.plan import Launcher, Pipeline, Plan
+from cylos._planning.plan import Fault, Pipeline, Plan, Step
 from cylos.cpu import _backend as cpu
 
 
 class Backend(Protocol):
-    waits_to_check: bool
-
     def __hash__(self) -> int: ...
     def make_readable(self, arrays: dict[str, Array]) -> Hashable: ...
     def empty(self, shape: Shape, dtype: Dtype, /) -> Array: ...
     def rearranged(self, plan: Plan) -> Plan: ...
-    def launcher(self, plan: Plan) -> Launcher: ...
+    def launcher(self, plan: Plan) -> Any: ...
+    def launch(
+        self, steps: list[Step], arrays: dict[str, Array], options: Mapping[str, float], /
+    ) -> Fault | None: ...
 
 
 # Takes the arguments' views by name, those of the results that are given, and its own arguments.
@@ -74,12 +75,6 @@ def execute(
     return results
 
 
-class Step(NamedTuple):
-    plan: Plan
-    launch: Launcher
-    check: bool
-
-
 class Prepared(NamedTuple):
     """A call that needs only its arrays and its options."""
 
@@ -100,10 +95,8 @@ class Prepared(NamedTuple):
             operands[name] = results[name] = (
                 dense.transpose(transposition) if transposition else dense
             )
-        for plan, launch, check in self.steps:
-            fault = launch(operands, options, check)
-            if fault is not None:
-                raise _error(self.pipeline, plan, operands, origins, *fault)
+        if fault := self.backend.launch(self.steps, operands, options):
+            raise _error(self.pipeline, fault, operands, origins)
         return results
 
 
@@ -122,15 +115,9 @@ def prepare(backend: Backend, call: Call, operands: dict[str, Array], in_place: 
     # In place, nothing is written until all has been checked.
     validates = check and in_place and pipeline.validation is not None
     launchers = launchers[0 if validates else len(launchers) - len(pipeline.stages) :]
-    # Where a check waits for the device, few steps make one. The validation meets every value,
-    # and so does the last stage, but for the weights that a denominator sums.
-    checking = {int(validates)} if pipeline.checked_first else set()
-    if pipeline.expected.keys() - pipeline.checked_first:
-        checking.add(0 if validates else len(launchers) - 1)
-    steps = [
-        Step(plan, launch, check and (i in checking or not backend.waits_to_check))
-        for i, (plan, launch) in enumerate(launchers)
-    ]
+    steps = [Step(plan, launch, check) for plan, launch in launchers]
+    if in_place and len(steps) > 1:  # the earlier steps' checks then end before the last one starts
+        steps[-1] = steps[-1]._replace(check=False)
     return Prepared(backend, pipeline, steps)
 
 
@@ -144,13 +131,9 @@ def operands_of(call: Call) -> tuple[dict[str, Array], bool]:
 
 
 def _error(
-    pipeline: Pipeline,
-    plan: Plan,
-    arrays: dict[str, Array],
-    origins: Mapping[str, Shape] | None,
-    position: int,
-    role: str,
+    pipeline: Pipeline, fault: Fault, arrays: dict[str, Array], origins: Mapping[str, Shape] | None
 ) -> ValueError:
+    plan, position, role = fault
     view = plan.views[role]
     if (name := view.name) in pipeline.flat:
         index = tuple(map(int, np.unravel_index(position, arrays[name].shape)))

@@ -8,7 +8,7 @@ contiguous operand has one axis, however awkward the others are.
 A backend may move kept axes innermost instead. Each group is then a column of a matrix.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import inf, prod
@@ -22,10 +22,6 @@ from cylos._declarations.operator import Bounds
 from cylos._planning.results import Allocation, public_name
 
 MAX_AXES = 32  # of one operand, after merging
-
-# What a backend makes of a plan. It takes the arrays and the kernel's options by name, and whether
-# to check. If so, it returns the position and the role of the first bad value, if there is one.
-Launcher = Callable[[dict[str, Any], Mapping[str, float], bool], tuple[int, str] | None]
 
 
 class Space(NamedTuple):
@@ -160,9 +156,22 @@ class Pipeline(NamedTuple):
     validation: Plan | None = None  # runs first where a stage would write over an argument
     expected: Mapping[str, str] = {}  # what each checked argument should hold
     flat: tuple[str, ...] = ()  # those whose faults are reported by their own flat index
-    checked_first: tuple[
-        str, ...
-    ] = ()  # those that the first stage checks, where later ones may not
+
+
+class Step(NamedTuple):
+    """A plan that is ready to run."""
+
+    plan: Plan
+    launch: Any  # what its backend has made of it
+    check: bool  # a bad value that it meets ends the call
+
+
+class Fault(NamedTuple):
+    """The first bad value that a plan met."""
+
+    plan: Plan
+    position: int
+    role: str
 
 
 def _merge(axes: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:

@@ -108,6 +108,11 @@ class Reduction:
         weights = self.mean_weights.items()
         return [n for n, view in weights if n != self.aligned.ids and view.dtype.kind not in "ub"]
 
+    @property
+    def expected(self) -> dict[str, str]:
+        """What each checked array should hold."""
+        return self.aligned.expected | dict.fromkeys(self.signed_weights, _UNSIGNED)
+
     def repeated_axes(self, name: str) -> Shape:
         """Return the axes along which an array broadcasts, and so its gradient is summed."""
         view = self.aligned.views[name]
@@ -161,26 +166,16 @@ def plan_loss(views: Mapping[str, View], outs: Mapping[str, View], query: Query)
         stages.append(reading(loss.kept).with_views(written))
     arrays = query.declaration.arrays
     flat = tuple(name for name, array in arrays.items() if array.extent is Extent.SEQUENCES)
-    pipeline = Pipeline(stages, results.allocations, None, aligned.expected, flat)
-    if aligned.expected:
-        pipeline = pipeline._replace(validation=aligned.plan(loss.kept).with_views(loss.common))
-    return _with_weights_checked(pipeline, loss)
+    # The denominator's stage checks the weights, and comes before any that could write over them.
+    validation = aligned.plan(loss.kept).with_views(loss.common) if aligned.expected else None
+    return Pipeline(stages, results.allocations, validation, loss.expected, flat)
 
 
 def plan_denominator(views: Mapping[str, View], outs: object, query: Query) -> Pipeline:
     loss = Reduction(views, query)
     results = Results({}, loss.aligned.batch)
     stages = [_denominator_stage(loss, results)]
-    pipeline = Pipeline(stages, results.allocations, None, loss.aligned.expected)
-    return _with_weights_checked(pipeline, loss)
-
-
-def _with_weights_checked(pipeline: Pipeline, loss: Reduction) -> Pipeline:
-    """The first stage sums the denominator, and so is the one to meet a negative weight."""
-    if not loss.signed_weights:
-        return pipeline
-    expected = {**pipeline.expected, **dict.fromkeys(loss.signed_weights, _UNSIGNED)}
-    return pipeline._replace(expected=expected, checked_first=tuple(loss.mean_weights))
+    return Pipeline(stages, results.allocations, None, loss.expected)
 
 
 def _reduced_axes(query: Query, sample_axes: Shape) -> Shape:

@@ -1,16 +1,17 @@
 """The CPU backend: the kernels of the best SIMD level that this processor runs."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 
 from cylos._arrays.conversion import Array
 from cylos._declarations.formula import Formula
-from cylos._planning.plan import Launcher, Plan
+from cylos._planning.plan import Fault, Plan, Step
 from cylos._threads import get_num_threads
 from cylos.cpu._bytecode import bytecode_for
 from cylos.cpu._compiled import runtime
@@ -35,7 +36,6 @@ _kernels = import_module(f"cylos._kernels_{SIMD_LEVEL}")
 _LEAST_MATRIX = 1024  # elements. A smaller one does not repay a task of its own.
 
 empty = np.empty
-waits_to_check = False
 
 
 def make_readable(arrays: dict[str, Array]) -> Hashable:
@@ -70,6 +70,14 @@ def rearranged(plan: Plan) -> Plan:
     return replace(plan, space=space._replace(kept=space.kept[:kept], inner=space.kept[kept:]))
 
 
-def launcher(plan: Plan) -> Launcher:
-    launch: Launcher = _kernels.Launcher(plan, bytecode_for(plan), get_num_threads, account_for)
-    return launch
+def launcher(plan: Plan) -> Any:
+    return _kernels.Launcher(plan, bytecode_for(plan), get_num_threads, account_for)
+
+
+def launch(
+    steps: list[Step], arrays: dict[str, Array], options: Mapping[str, float]
+) -> Fault | None:
+    for plan, run, check in steps:
+        if found := run(arrays, options, check):
+            return Fault(plan, *found)
+    return None

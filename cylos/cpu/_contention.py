@@ -23,6 +23,8 @@ _BUSY_CORES = 1.5
 class Account:
     """Python threads may race to update it, which at worst misjudges one call."""
 
+    _latest_end: float  # of the pause
+
     def __init__(self) -> None:
         self.reset()
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from cylos._arrays.conversion import Array, cupy_module
-from cylos._planning.plan import Plan
+from cylos._planning.plan import Fault, Plan, Step
 from cylos._planning.results import public_name
 from cylos.gpu._grid import Limits
 from cylos.gpu._launcher import Launcher
-from cylos.gpu._source import ENTRY, CudaKernel
+from cylos.gpu._source import ENTRY, ROLES, CudaKernel
 
 LIMITS = Limits()
 _SHARED_BYTES_WITHOUT_ASKING = 48 * 1024
@@ -35,8 +35,6 @@ def backend_for(arrays: Mapping[str, Array]) -> "Backend":
 
 class Backend:
     """One GPU. Use it inside `with backend.device`, which launches and allocations follow."""
-
-    waits_to_check = True
 
     def __init__(self, device_id: int) -> None:
         self._cupy = cupy_module()
@@ -69,6 +67,22 @@ class Backend:
 
     def launcher(self, plan: Plan) -> Launcher:
         return Launcher(plan, self._limits, self._compiled)
+
+    def launch(
+        self, steps: list[Step], arrays: dict[str, Array], options: Mapping[str, float]
+    ) -> Fault | None:
+        """The steps to check come first. Each has a word to report in, and one wait reads all."""
+        if checked := [step for step in steps if step.check]:
+            words = self._cupy.zeros(len(checked), np.uint64)
+            for i, step in enumerate(checked):
+                step.launch(arrays, options, words.data.ptr + i * words.itemsize)
+            for step, complement in zip(checked, words.get().tolist(), strict=True):
+                if complement:
+                    position, role = divmod(2**64 - 1 - complement, ROLES)
+                    return Fault(step.plan, position, step.plan.kernel.roles[role])
+        for step in steps[len(checked) :]:
+            step.launch(arrays, options)
+        return None
 
     def _compiled(self, kernel: CudaKernel) -> Any:
         if kernel not in self._kernels:

@@ -58,8 +58,10 @@ def power_of_two_from(n: int) -> int:
 
 
 def c_type_of(plan: Plan, operand: Operand | None = None) -> str:
-    """Return the type that a kernel is specialised on. Integers are read as doubles."""
-    return "double" if plan.is_double else _C_TYPES[operand.dtype.name if operand else "float32"]
+    """Return the type that a kernel is specialised on. Other dtypes are converted as read."""
+    if plan.is_double:
+        return "double"
+    return _C_TYPES.get(operand.dtype.name, "float") if operand else "float"
 
 
 def pack_size(c_type: str) -> int:

@@ -20,7 +20,7 @@ from cylos.gpu._job import (
     set_host_scalar,
 )
 from cylos.gpu._launches import launches_for
-from cylos.gpu._source import ROLES, CudaKernel
+from cylos.gpu._source import CudaKernel
 
 _Start = tuple[Any, tuple[int], tuple[int], int]  # a kernel, its grid, block and shared bytes
 _Starts = tuple[bytes, list[_Start]]  # with their job
@@ -64,21 +64,19 @@ class Launcher:
         return self._starts.setdefault(are_zero, [*by_job.items()])
 
     def __call__(
-        self, arrays: dict[str, Array], options: Mapping[str, float], check: bool
-    ) -> tuple[int, str] | None:
-        """Only `check` makes this wait for the device. An address may stand for an array."""
+        self, arrays: dict[str, Array], options: Mapping[str, float], fault: int = 0
+    ) -> None:
+        """An address may stand for an array. `fault` is that of Job::fault's word, if any."""
         cuda = self._cupy.cuda
         # Each call takes its own working memory from the pool, so streams never share any.
         memory = [(offset, cuda.alloc(size)) for offset, size in self._memory]
-        if check:
-            fault = self._cupy.zeros((), np.uint64)
-            memory.append((_FAULT, fault.data))
         if cuda.get_current_stream().is_capturing():
             _captured.extend([*(at for _, at in memory), *(arrays[name] for name in self._totals)])
 
         are_zero = (*[options[name] == 0 for _, name in self._options],) if self._options else ()
         for planned, starts in self._starts.get(are_zero) or self._compile(are_zero):
             job = bytearray(planned)
+            set_address(job, _FAULT, fault)
             for offset, name in self._arrays:
                 if type(array := arrays[name]) is int:
                     set_address(job, offset, array)
@@ -93,8 +91,3 @@ class Launcher:
             arguments = (np.frombuffer(job, OPAQUE_ARGUMENT)[0],)
             for kernel, grid, block, shared_bytes in starts:
                 kernel(grid, block, arguments, shared_bytes)
-
-        if not (check and (complement := int(fault.get()))):
-            return None
-        position, role = divmod(2**64 - 1 - complement, ROLES)
-        return position, self._plan.kernel.roles[role]

@@ -128,3 +128,13 @@ def test_masked_chunks_are_refused_when_computed():
 def test_ctc_takes_no_dask_arrays():
     with pytest.raises(TypeError, match=r"is a Dask array.*apart from CTC"):
         cylos.ctc_loss(da.zeros((6, 3, 8)), np.ones((3, 1), int), [6] * 3, [1] * 3)
+
+
+@pytest.mark.parametrize("method", ["__call__", "grad", "denominator"])
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_negative_weight_in_a_mean_is_named_by_its_place_in_the_whole(method, is_lazy):
+    x, weight = da.ones(6, chunks=2), np.array([1.0, 1, 1, 1, -1, 1])
+    loss, given = getattr(cylos.mse_loss, method), da.from_array(weight, 2) if is_lazy else weight
+    with pytest.raises(ValueError, match=r"sample_weight\[4\] is -1.0.*denominator"):
+        loss(x, 0 * x, sample_weight=given).compute()
+    assert np.isnan(loss(x, 0 * x, sample_weight=given, check=False).compute()).all()

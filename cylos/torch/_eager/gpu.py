@@ -89,10 +89,8 @@ def _run(
         totals[name] = first.new_empty(shape, dtype=torch.float64)
         operands[name] = totals[name].data_ptr()
     with replay.device, current_stream(replay.device.id):
-        for _, launch, check in replay.prepared.steps:
-            if launch(operands, replay.options, check):
-                return None
-    return totals
+        fault = replay.prepared.backend.launch(replay.prepared.steps, operands, replay.options)
+    return None if fault else totals
 
 
 # `Function.apply` would first look for the transforms that `is_watched` has ruled out.
