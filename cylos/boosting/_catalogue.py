@@ -1,9 +1,9 @@
 """Which recipe boosts each loss, and why some losses and options have none."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from cylos._declarations.options import shown
 from cylos._losses.interface import Common
 from cylos._losses.loss import Loss, SecondOrderLoss
 from cylos.boosting import _recipes as recipes
+from cylos.boosting._boosters import Booster
+from cylos.boosting._custom import custom_recipe
 from cylos.boosting._multiclass import Softmax
 from cylos.boosting._recipes import WEIGHT_OPTIONS, Recipe
 from cylos.boosting._reweighted import Reweighted
@@ -33,13 +35,6 @@ _DEFAULT_ONLY = {  # options, likewise
     "softcap": ("is not convex", "the booster's max_delta_step"),
     "z_loss": ("is not convex", "label_smoothing"),
 }
-
-
-class Booster(NamedTuple):
-    """What a recipe must know of the booster that it serves."""
-
-    softmax_inflation: Callable[[int], float]  # its own objective's factor on p (1 - p), by classes
-    least_residual: float  # the scale of residuals below which it stops splitting
 
 
 def plain_options(loss: Loss[...], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,17 +70,17 @@ def plain_options(loss: Loss[...], options: Mapping[str, Any]) -> dict[str, Any]
 
 def choose_recipe(loss: Any, options: Mapping[str, Any], booster: Booster) -> Recipe:
     settings = _own_defaults(loss) | dict(options)
-    reweighted = partial(Reweighted, loss, options, least_residual=booster.least_residual)
+    reweighted = partial(Reweighted, loss, options, booster=booster)
     match loss:
         case CustomLoss():
-            return recipes.Custom(loss, options)
+            return custom_recipe(loss, options, booster)
         case cylos.mse_loss:
-            return recipes.Squared(loss, options, factor=0.5)
+            return recipes.Squared(loss, options, booster, factor=0.5)
         case cylos.huber_loss if settings["delta"] < np.inf:
             delta = settings["delta"]
             return reweighted(knee=delta, slope=delta)
         case cylos.huber_loss:
-            return recipes.Squared(loss, options, factor=1.0)
+            return recipes.Squared(loss, options, booster, factor=1.0)
         case cylos.smooth_l1_loss if settings["beta"] < np.inf:
             return reweighted(knee=settings["beta"])
         case cylos.smooth_l1_loss:

@@ -1,5 +1,6 @@
 """The objectives and their metrics: how the boosters call them, and how they pickle."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -11,7 +12,8 @@ from cylos._arrays.conversion import Array, real_array
 from cylos._custom.loss import CustomLoss
 from cylos._declarations.options import shown
 from cylos._losses.loss import Loss
-from cylos.boosting._catalogue import Booster, choose_recipe, plain_options
+from cylos.boosting._boosters import LIGHTGBM, XGBOOST, Booster
+from cylos.boosting._catalogue import choose_recipe, plain_options
 from cylos.boosting._samples import float_array, require, row_weights
 
 # Every release reads every earlier format. Raise this when the state changes its meaning.
@@ -113,6 +115,10 @@ class Objective(ABC):
         labels, weight = recipe.match(labels, scores), row_weights(sample_weight, len(scores))
         return recipe.masked(scores, weight), recipe.target(recipe.masked(labels, weight)), weight
 
+    @property
+    def _metric_name(self) -> str:
+        return self._name
+
     @abstractmethod
     def _report(self, value: float, is_native: bool) -> Any:
         """Return a metric's value in the form that the booster expects."""
@@ -126,11 +132,17 @@ class XGBoostObjective(Objective):
     """
 
     __module__ = "cylos.boosting"  # so that pickles name no private module
-    # XGBoost drops any split that gains less than 1e-6, and gains go as the residuals' squares.
-    _booster = Booster(softmax_inflation=lambda classes: 2.0, least_residual=2.0**-6)
+    _booster = XGBOOST
+
+    @property
+    def _metric_name(self) -> str:
+        """XGBoost parses its log at spaces and colons, and tells by name what to maximise."""
+        name = re.sub(r"[\s:]", "_", self._name)
+        is_maximised = name.startswith(("auc", "map", "ndcg", "pre")) and name != "mape"
+        return f"loss_{name}" if is_maximised else name
 
     def _report(self, value: float, is_native: bool) -> Any:
-        return (self._name, value) if is_native else value
+        return (self._metric_name, value) if is_native else value
 
 
 class LightGBMObjective(Objective):
@@ -141,11 +153,11 @@ class LightGBMObjective(Objective):
     """
 
     __module__ = "cylos.boosting"
-    _booster = Booster(softmax_inflation=lambda classes: classes / (classes - 1), least_residual=0)
+    _booster = LIGHTGBM
 
     def _report(self, value: float, is_native: bool) -> Any:
         is_higher_better = False
-        return self._name, value, is_higher_better
+        return self._metric_name, value, is_higher_better
 
 
 class _Metric:
@@ -153,7 +165,7 @@ class _Metric:
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
-        self.__name__ = objective._name
+        self.__name__ = objective._metric_name
 
     @_quietly
     def __call__(self, first: Any, second: Any, /, sample_weight: Array | None = None) -> Any:

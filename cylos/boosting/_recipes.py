@@ -14,12 +14,12 @@ import numpy as np
 from cylos._arrays.conversion import Array
 from cylos._losses.loss import SecondOrderLoss
 from cylos.boosting import _statistics as statistics
+from cylos.boosting._boosters import Booster, gain_magnification, magnified
 from cylos.boosting._links import LOG_OF_NOTHING, finite_log, sigmoid
 from cylos.boosting._samples import by_row, require
 
 WEIGHT_OPTIONS = ("weight", "pos_weight")
 _LONGEST_STEP = 2.0  # in log-odds
-_LEAST_CURVATURE = 1e-16
 
 
 @dataclass
@@ -126,41 +126,19 @@ class Guarded(Recipe):
         return self._zero_of_gradient(target, weight, low, high, guess)
 
 
-class Custom(Guarded):
-    """For a user's loss, which may be flat in places, and have several minima."""
-
-    def derivatives(
-        self, scores: Array, target: Array, weight: Array | None
-    ) -> tuple[Array, Array]:
-        grad, curvature = super().derivatives(scores, target, weight)
-        # At a cusp, the Hessian is infinite or NaN, and either would spoil its leaf.
-        curvature[~np.isfinite(curvature)] = 0
-        floor = _LEAST_CURVATURE * self._weights(scores, weight)
-        return grad, np.maximum(curvature, floor, out=curvature, casting="same_kind")
-
-    def _weights(self, values: Array, weight: Array | None) -> Array:
-        return by_row(weight, values)
-
-    def _best_constant(self, target: Array, weight: Array) -> Array:
-        """Search from 0, which suits a link, and from the median, which suits a robust loss."""
-        guesses = 0.0, statistics.quantile(target, 0.5, weight)
-        roots = [self._root_from(guess, target, weight) for guess in guesses]
-        keywords = {**self._summed(target, weight), "reduce_axes": 0}
-        losses = [self.loss(np.broadcast_to(r, target.shape), target, **keywords) for r in roots]
-        return np.where((losses[1] < losses[0]) | np.isnan(losses[0]), roots[1], roots[0])
-
-
 @dataclass
 class Squared(Recipe):
     """The boosters' squared error is d^2 / 2, which matters against their regularisation."""
 
+    booster: Booster
     factor: float  # what turns the loss into that
 
     def derivatives(
         self, scores: Array, target: Array, weight: Array | None
     ) -> tuple[Array, Array]:
-        keywords = self._summed(scores, weight)
-        return self.loss.grad_and_hessian_diag(scores, target, grad_output=self.factor, **keywords)
+        keywords = {**self._summed(scores, weight), "grad_output": self.factor}
+        grad, hessian = self.loss.grad_and_hessian_diag(scores, target, **keywords)
+        return magnified(gain_magnification(self.booster, target, hessian), grad, hessian)
 
     def _best_constant(self, target: Array, weight: Array) -> Array:
         return statistics.mean(target, weight)

@@ -12,24 +12,27 @@ import numpy as np
 
 from cylos._arrays.conversion import Array
 from cylos.boosting import _statistics as statistics
+from cylos.boosting._boosters import ROWS_PER_UNIT, Booster, magnification
 from cylos.boosting._recipes import Recipe
 
 _FAR_LEVEL = 0.99  # the quantile of the distances that counts as far
 _FARTHEST = 2.0**20  # times the typical distance: anything beyond is an outlier
 _WIDTHS_TO_FAR = 64
+_OUTER_SHARE = 1 / 5  # so many of the rows are no outliers, however far they lie
+_FEWEST_WIDTHS_TO_OUTER = 8
 _WIDEST = 2  # times the typical distance, so that outliers cannot shake the other rows
-_FAR_ROWS_PER_UNIT = 16  # how many far rows make up a `min_child_weight` of 1
 _LONGEST_STEP = 2  # times the step of a row with the mean curvature
-_MOST_MAGNIFICATION = 2.0**80  # the boosters hold derivatives in float32
 _SAMPLE_ROWS = 2**14  # enough to find the scales, where sorting every row would outlast the tree
 _BLOCK_ROWS = 2**13  # few enough that NumPy's temporaries stay in cache
 
 _Sample = tuple[Array, Array | None]  # rows, and their weights
 
 
-class _Scales(NamedTuple):
+class Scales(NamedTuple):
     typical: float  # distance from the target
+    far: float
     width: float  # over which the kink is smoothed
+    slope: float  # the loss's steepness at the far rows, by which its derivatives are divided
 
 
 @dataclass(kw_only=True)
@@ -43,7 +46,7 @@ class Reweighted(Recipe):
     suits the boosters' thresholds.
     """
 
-    least_residual: float  # below which the booster would take a split's gain for rounding
+    booster: Booster
     knee: float = 0.0  # the |d| at which the loss turns linear
     slope: float = 1.0  # its steepness from there on, averaged over the two sides
     quantile: float = 0.5
@@ -68,34 +71,67 @@ class Reweighted(Recipe):
     ) -> Callable[[Array, Array], tuple[Array, Array]]:
         """Return what gives one output's derivatives. The weights only say what is typical."""
         if not counts.any():
-            return lambda x, t: (self._unscaled(x, t, _Scales(1, 1))[0], np.zeros(len(x)))
+            return lambda x, t: (self._unscaled(x, t, Scales(1, 1, 1, 1))[0], np.zeros(len(x)))
         rows, shares = _sample(counts, weight)
         typical, far = _typical_and_far(scores, target, weight, counts, (rows, shares))
-        scales = _Scales(typical, max(min(far / _WIDTHS_TO_FAR, _WIDEST * typical), self.knee))
+        counted = self._width_to_count(scores[rows], target[rows], shares, counts.sum())
+        width = max(min(max(far / _WIDTHS_TO_FAR, counted), _WIDEST * typical), self.knee)
+        slope = self._far_slope(scores[rows], target[rows], shares, far)
+        scales = Scales(typical, far, width, slope)
         _, sampled = self._unscaled(scores[rows], target[rows], scales)
-        factor = max(1 / np.average(sampled, weights=shares), far / _FAR_ROWS_PER_UNIT)
-        magnification = np.clip(np.square(self.least_residual / typical), 1, _MOST_MAGNIFICATION)
+        factor = max(1 / np.average(sampled, weights=shares), far / ROWS_PER_UNIT)
+        gain = magnification(np.square(self.booster.least_residual / typical), 1)
 
         def terms(x: Array, t: Array) -> tuple[Array, Array]:
             grad, curvature = self._unscaled(x, t, scales)
             # Once magnified, a far row passes `min_child_weight` alone, so bound its step instead.
-            if magnification > 1:
+            if gain > 1:
                 curvature = np.maximum(curvature, abs(grad) / (_LONGEST_STEP * factor))
-            return factor * magnification * grad, factor * magnification * curvature
+            return factor * gain * grad, factor * gain * curvature
 
         return terms
 
-    def _unscaled(self, scores: Array, target: Array, scales: _Scales) -> tuple[Array, Array]:
+    def _width_to_count(
+        self, scores: Array, target: Array, shares: Array | None, rows: int
+    ) -> float:
+        """Return the width at which the outer rows of a small data set count for a whole leaf.
+
+        Beside a row that fits, LightGBM counts one at a distance d as width / d of a row.
+        """
+        if not self.booster.least_rows:
+            return 0.0
+        outer = statistics.lower_quantile(_distance(scores, target), 1 - _OUTER_SHARE, shares)
+        leaves = _OUTER_SHARE * rows / self.booster.least_rows
+        return float(outer / max(leaves, _FEWEST_WIDTHS_TO_OUTER))
+
+    def _unscaled(self, scores: Array, target: Array, scales: Scales) -> tuple[Array, Array]:
         distance = _distance(scores, target)
-        options = {name: value for name, value in self.options.items() if name != "weight"}
-        grad = self.loss.grad(scores.astype(np.float64), target, reduction="sum", **options)
-        grad /= self.slope
-        reach = np.maximum(distance, scales.width)
-        curvature = np.maximum(abs(grad), scales.width / reach) / reach
+        grad, hessian = self._unweighted(scores.astype(np.float64), target)
+        width = self._width(target, scales)
+        reach = np.maximum(distance, width)
+        of_kink = self._slope_at(reach, target) * width / reach
+        curvature = np.maximum(abs(grad), of_kink) / reach
+        # Where a loss curves upwards beyond the width, the secant's step is too long.
+        np.maximum(curvature, hessian, out=curvature, where=distance > width)
         # LightGBM counts a leaf's rows by their curvature, so exact fits must not hoard it.
-        is_exact = distance == 0
-        grad[is_exact], curvature[is_exact] = 0, 1 / max(scales.typical, scales.width)
-        return grad, curvature
+        is_exact, usual = distance == 0, max(scales.typical, scales.width)
+        grad[is_exact], curvature[is_exact] = 0, self._slope_at(usual, target[is_exact]) / usual
+        return grad / scales.slope, curvature / scales.slope
+
+    def _unweighted(self, scores: Array, target: Array) -> tuple[Array, Array]:
+        """Return the loss's own gradient, and its Hessian if that may exceed the secant."""
+        options = {name: value for name, value in self.options.items() if name != "weight"}
+        return self.loss.grad(scores, target, reduction="sum", **options), 0.0
+
+    def _slope_at(self, distance: Array, target: Array) -> Array:
+        """Return the loss's steepness this far from each target, averaged over the two sides."""
+        return self.slope
+
+    def _far_slope(self, scores: Array, target: Array, shares: Array | None, far: float) -> float:
+        return self.slope
+
+    def _width(self, target: Array, scales: Scales) -> Array:
+        return scales.width
 
     def _best_constant(self, target: Array, weight: Array) -> Array:
         quantile = statistics.quantile(target, self.quantile, weight)

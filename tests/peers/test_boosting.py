@@ -333,6 +333,22 @@ def test_xgboosts_classifier_applies_the_same_link(loss, data):
     np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5)
 
 
+def test_pos_weight_does_what_scale_pos_weight_does_for_the_boosters_own(make):
+    x, y = bundled("breast_cancer")
+
+    def scores(**params):
+        if make is XGBoostObjective:
+            model = xgboost.XGBClassifier(n_estimators=5, base_score=0.5, n_jobs=1, **params)
+            return model.fit(x, y).predict(x, output_margin=True)
+        model = lightgbm.LGBMClassifier(n_estimators=5, **LIGHTGBM, **params)
+        return model.fit(x, y, init_score=np.zeros(len(y))).predict(x, raw_score=True)
+
+    plain, weighted = (make(cylos.binary_cross_entropy_with_logits, pos_weight=w) for w in (1, 5))
+    ignored = scores(objective=plain, scale_pos_weight=5)
+    np.testing.assert_array_equal(ignored, scores(objective=plain))
+    np.testing.assert_allclose(scores(objective=weighted), scores(scale_pos_weight=5), atol=1e-5)
+
+
 def test_estimators_clone_search_and_pickle(make):
     x, y = bundled("diabetes")
     useless, useful = make(cylos.pinball_loss, quantile=0.01), make(cylos.huber_loss, delta=30.0)
@@ -351,7 +367,12 @@ def test_estimators_clone_search_and_pickle(make):
 
 def test_the_docs_run():
     names = run_page("boosting.md")
-    assert (names["y_test"] < names["upper"]).mean() == pytest.approx(0.9, abs=0.1)
+    upper, y, y_test = names["upper"], names["y"], names["y_test"]
+    standard_error = np.sqrt(0.9 * 0.1 / len(y_test))
+    assert (y_test < upper).mean() == pytest.approx(0.9, abs=2 * standard_error)
+    # A constant would cover as many rows.
+    loss = partial(cylos.pinball_loss, target=y_test, quantile=0.9)
+    assert loss(upper) < 0.85 * loss(np.full(len(y_test), np.quantile(y, 0.9)))
     assert (names["probabilities"].argmax(axis=1) == names["labels"]).mean() > 0.95
 
 

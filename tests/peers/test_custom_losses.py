@@ -149,9 +149,12 @@ def poisson(score, count):
 def test_an_objective_s_curvature_is_positive_where_the_loss_is_concave_or_flat(kind):
     labels, scores = np.zeros(5), np.float32([0, 0.5, 2, 100, 1])
     grad, curvature = kind(welsch, weight=2)(labels, scores, sample_weight=[1, 1, 1, 1, 0])
-    np.testing.assert_allclose(grad[:4], welsch.grad(scores, labels, weight=2, reduction="sum")[:4])
+    exact = welsch.grad(scores, labels, weight=2, reduction="sum")
+    np.testing.assert_allclose(grad[:4] / grad[1], exact[:4] / exact[1], rtol=1e-5)
+    assert grad[1] > 0
     assert (curvature > 0).tolist() == [True] * 4 + [False]
-    assert curvature[0] == 4
+    # No step is longer than both its row's distance and the width, twice the median distance.
+    assert (abs(grad) <= 1.000001 * curvature * np.maximum(scores, 1)).all()
 
 
 def test_an_objective_s_start_link_and_pickle():
