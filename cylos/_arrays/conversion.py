@@ -118,6 +118,12 @@ def _refuse_unsupported(name: str, value: Any) -> None:
             f"{name} is a sparse {type(value).__name__}, expected a dense array: "
             "pass its .toarray(), or class ids in place of one-hot rows"
         )
+    if is_dask_array(value) and not isinstance(value, sys.modules["dask.array.core"].Array):
+        # Planned arrays lack parts that lazy losses are built from, such as a graph's layers.
+        raise TypeError(
+            f"{name} is a Dask array with query planning, expected a plain one: "
+            'set Dask\'s "array.query-planning" to False before dask.array is imported'
+        )
     if hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:
         if is_dask_array(value):
             raise DaskArrayError(

@@ -51,10 +51,14 @@ def check_against_memory(call, lazy):
     for want, result in zip(flat(wanted), flat(found), strict=True):
         assert (result.shape, result.dtype) == (want.shape, want.dtype)
         # Blocks add up in another order. The tests of values hold them to the exact bounds.
-        dtype = np.float32 if want.itemsize > input_dtype.itemsize else want.dtype
-        bound = 16 * float(ml_dtypes.finfo(dtype).eps)
+        is_single = min(want.itemsize, input_dtype.itemsize) <= 4
+        stored = ml_dtypes.finfo(want.dtype)
+        bound = max(16 * np.finfo("f4" if is_single else "f8").eps, float(stored.eps))
         result, want = (a.astype(np.float64).reshape(-1) for a in (result, want))
-        np.testing.assert_allclose(result, want, rtol=bound, atol=bound)
+        # A mean's gradient is far below 1, so an absolute bound would pass any small result.
+        largest = abs(want[np.isfinite(want)]).max(initial=0)
+        atol = bound * min(largest, 1) + float(stored.smallest_subnormal)
+        np.testing.assert_allclose(result, want, rtol=bound, atol=atol)
 
 
 def in_pairs(arrays):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import cylos
+from tests.support.processes import output_of
 
 
 def never_read(*shape, dtype=float):
@@ -63,6 +64,33 @@ def test_a_dask_out_is_refused_for_arrays_in_memory():
 def test_unknown_chunk_sizes_are_refused():
     with pytest.raises(ValueError, match=r"call target\.compute_chunk_sizes\(\)"):
         cylos.cross_entropy(SCORES, IDS[IDS >= 0])
+
+
+def test_query_planning_is_refused_with_the_remedy():
+    script = """
+import dask
+dask.config.set({"array.query-planning": True})  # which Dask reads once, on import
+import dask.array as da, numpy as np, cylos
+
+lazy, plain = da.ones((4, 3), chunks=2), np.ones((4, 3))
+for call in (
+    lambda: cylos.mse_loss(lazy, lazy),
+    lambda: cylos.cross_entropy.grad(plain, lazy),
+    lambda: cylos.mse_loss(plain, plain, sample_weight=lazy),
+    lambda: cylos.mse_loss(plain, plain, denominator=lazy.sum()),
+    lambda: cylos.vmap(cylos.mse_loss).denominator(lazy, lazy),
+    lambda: cylos.dice_loss.value_and_grad(lazy, plain),
+    lambda: cylos.softmax(lazy),
+):
+    try:
+        call()
+    except TypeError as error:
+        print(error)
+"""
+    messages = output_of(script).splitlines()
+    names = ["input", "target", "sample_weight", "denominator", "input", "input", "input"]
+    assert [message.split()[0] for message in messages] == names
+    assert all('"array.query-planning" to False' in message for message in messages)
 
 
 def test_gpu_arrays_are_refused(monkeypatch):
