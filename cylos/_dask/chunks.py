@@ -20,7 +20,8 @@ def choose_grid(arrays: Mapping[str, Array], axes: Axes, whole: Collection[int])
     cuts: dict[int | None, Shape] = {}
     for name in sorted(lazy, key=lambda name: -lazy[name].size):
         for axis, lengths in zip(axes.placements[name], lazy[name].chunks, strict=True):
-            if axis not in whole:
+            # Beside an empty chunk, a gradient that broadcasts along one element would come twice.
+            if axis not in whole and sum(lengths) > 1:
                 cuts.setdefault(axis, lengths)
     grid = [cuts.get(axis, (length,)) for axis, length in enumerate(axes.shape)]
 

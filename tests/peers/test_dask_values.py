@@ -182,3 +182,10 @@ def test_dice_sums_over_all_chunks(rng):
     per_image = cylos.vmap(cylos.dice_loss)(da.from_array(logits, 2), ids, axis=0, reduction="none")
     wanted = cylos.vmap(cylos.dice_loss)(logits, ids, axis=0, reduction="none")
     np.testing.assert_allclose(per_image.compute(), wanted, rtol=1e-6)
+
+
+@pytest.mark.parametrize("chunks", [(0, 1), (1, 0), (0, 1, 0)])
+def test_empty_chunks_beside_one_element_add_nothing_to_a_gradient(chunks):
+    input, target, var = np.array([[3.0], [1.0], [2.0]])
+    grad = cylos.gaussian_nll_loss.grad(da.from_array(input, (chunks,)), target, var, wrt="var")
+    assert grad.compute().tolist() == [-0.25]
