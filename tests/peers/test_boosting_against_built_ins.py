@@ -3,7 +3,7 @@
 Run as a module, this prints the table in docs/boosting.md.
 """
 
-from functools import cache
+from functools import cache, partial
 
 import lightgbm
 import numpy as np
@@ -75,12 +75,23 @@ def ours_over_theirs(make, kind, quantile, **keywords):
 @pytest.mark.parametrize(
     ("kind", "quantile"),
     [
-        *(("normal noise", 0.1), ("noise of varying width", 0.98), ("heavy tails", 0.9)),
+        *(("normal noise", 0.1), ("heavy tails", 0.9)),
         *(("log-normal", 0.5), ("70% zeros", 0.5), ("70% zeros", 0.9)),
     ],
 )
 def test_quantiles_are_about_as_good_as_the_boosters_own(make, kind, quantile):
     assert ours_over_theirs(make, kind, quantile) < 1.1
+
+
+@each_booster
+def test_a_tail_quantile_that_stops_in_time_beats_the_boosters_own(make):
+    """It is learnt in fewer rounds, and then overfits, so each gets its best number of rounds."""
+    loss = partial(held_out_loss, make, kind="noise of varying width", quantile=0.98)
+    ours, theirs = (
+        min(loss(objective, n_estimators=rounds) for rounds in (12, 25, 50, 100))
+        for objective in (make(cylos.pinball_loss, quantile=0.98), 0.98)
+    )
+    assert ours < theirs
 
 
 @each_booster
