@@ -18,6 +18,7 @@ from torch import Tensor
 from torch._C import DispatchKeySet
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import Function, forward_ad
+from torch.autograd.function import _SingleLevelFunction
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from cylos.torch._catalogue import CATALOGUE, Arguments, Entry, tensors_among
@@ -94,14 +95,18 @@ def _refuse(what: str) -> NoReturn:
     raise NotImplementedError(f"cylos.torch has no {what}: use PyTorch's own loss for them")
 
 
-class ReverseOnly(Function):
-    """A node of the graph, for results that an operator has already computed."""
+class ReverseOnly(_SingleLevelFunction):
+    """A node of the graph, for results that an operator has already computed.
+
+    Each level of torch.func calls the autograd kernel, and a `Function` would visit them all again.
+    """
+
+    _compiled_autograd_key = staticmethod(Function._compiled_autograd_key)
 
     @classmethod
     def record(cls, *arguments: Any) -> Any:
-        # Each level of torch.func calls the autograd kernel, so `apply` must not visit them again.
         with enable_single_level_autograd_function():
-            return super(Function, cls).apply(*arguments)  # type: ignore[misc]
+            return cls.apply(*arguments)  # type: ignore[attr-defined]
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
