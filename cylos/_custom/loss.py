@@ -1,7 +1,9 @@
 """From a user's function to a loss like any other."""
 
 import inspect
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from inspect import Parameter
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -85,9 +87,11 @@ def custom_loss(function: Callable[..., Any]) -> SecondOrderLoss[...]:
         return function
     if not callable(function):
         raise TypeError(f"function is {shown(function)}, expected a function")
-    arrays, options, defaults = _parameters_of(function)
-    _check_names(arrays, options)
-    steps = (*trace(function, len(arrays), options).steps,)
+    # A loss that is made under no_grad may be trained with later, so it too refuses a parameter.
+    with torch.enable_grad() if (torch := sys.modules.get("torch")) else nullcontext():
+        arrays, options, defaults = _parameters_of(function)
+        _check_names(arrays, options)
+        steps = (*trace(function, len(arrays), options).steps,)
     name = getattr(function, "__name__", "loss")
     about = name, getattr(function, "__qualname__", name), function.__module__, function.__doc__
     return _loss_for(State(*about, arrays, options, defaults, steps))

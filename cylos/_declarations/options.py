@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -26,7 +27,7 @@ def shown(value: object) -> str:
 def real_number(name: str, value: Any) -> float:
     if type(value) is float:
         return value
-    if not (isinstance(value, int) or is_scalar(value, dtypes.is_real)):
+    if not (isinstance(value, int) or is_scalar(value, dtypes.is_real, name)):
         raise TypeError(f"{name} is {shown(value)}, expected a real number")
     try:
         return float(value)
@@ -34,10 +35,30 @@ def real_number(name: str, value: Any) -> float:
         raise ValueError(f"{name} is {shown(value)}, expected a value that float64 holds") from None
 
 
-def is_scalar(value: object, accepts: Callable[[dtypes.Dtype], bool]) -> bool:
+def require_constant(name: str, value: Any) -> None:
+    """Refuse a PyTorch tensor whose derivatives would be lost if it were read as a number."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return
+    if value.requires_grad and torch.is_grad_enabled():
+        found = "requires grad"
+    elif torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+        found = "has a tangent"
+    else:
+        return
+    raise TypeError(
+        f"{name} {found}, but cylos reads it as a plain number. To learn it, scale the input "
+        "with it, or make it an array argument of a custom loss. Otherwise pass its .detach()."
+    )
+
+
+def is_scalar(
+    value: object, accepts: Callable[[dtypes.Dtype], bool], name: str = "a constant"
+) -> bool:
     # Converting a Dask array would compute it, and converting a ragged list raises.
     if is_dask_array(value) or is_masked(value) or isinstance(value, list | tuple | range):
         return False
+    require_constant(name, value)
     array = np.asarray(value)
     return array.ndim == 0 and accepts(array.dtype)
 

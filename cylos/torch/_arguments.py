@@ -8,13 +8,18 @@ from typing import Any, TypedDict
 import numpy as np
 import torch
 from torch import SymFloat, SymInt, Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import is_tensor_like
 
 from cylos._declarations import options
 from cylos._declarations.operator import REDUCTIONS
 from cylos.torch._catalogue import Arguments, Entry
+from cylos.torch._options import FLOAT_TYPES, Boxed, tensor_of
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# The last two stand in for plain tensors in a trace.
+PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
 class Common(TypedDict, total=False):
@@ -55,8 +60,7 @@ def _scalar_tensor(name: str, value: Any) -> Tensor:
         value = _real(name, value)
     elif isinstance(value, np.ndarray):  # as the compiler sees NumPy's scalars too
         return torch.as_tensor(value)
-    # The compiler keeps an operand symbolic, but compiles torch.tensor(value) for each value.
-    return torch.ones((), dtype=torch.float64, device="cpu") * value
+    return tensor_of(value)
 
 
 def converted(name: str, type_: str, value: Any) -> Any:
@@ -66,14 +70,21 @@ def converted(name: str, type_: str, value: Any) -> Any:
         if not is_tensor_like(value):
             raise TypeError(f"{name} is a {type(value).__name__}, expected a tensor")
         return value
+    is_float = type_ in FLOAT_TYPES
+    if is_float and isinstance(value, np.ndarray) and torch.compiler.is_dynamo_compiling():
+        value = torch.as_tensor(value)
     if isinstance(value, Tensor) and value.numel() == 1:
+        options.require_constant(name, value)
+        if is_float and type(value) in PLAIN_TYPES and not value.is_complex():
+            # A copy, since a schedule may change the tensor before the backward pass.
+            return Boxed(value.cpu().to(torch.float64, copy=True).reshape(()))
         value = value.item()
     return _CONVERSIONS[type_.removesuffix("?")](name, value)
 
 
 def _real(name: str, value: Any) -> Any:
     if isinstance(value, SymFloat | SymInt):
-        return value
+        return torch.sym_float(value)
     return float(value) if isinstance(value, Fraction) else options.real_number(name, value)
 
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Unpack
 
 from torch import Tensor, fx, nn
 
+from cylos._stored import StoredModule
 from cylos.torch import _backports, _functional
 from cylos.torch._arguments import Common
 from cylos.torch._catalogue import CATALOGUE
@@ -32,7 +33,7 @@ def _call(name: str, tensors: tuple[Any, ...], options: dict[str, Any], common: 
 fx.wrap("_call")  # a symbolic trace of the module itself cannot unpack its keywords
 
 
-class _Loss(nn.Module):
+class _Loss(StoredModule, nn.Module):
     """Calls a function with the options that the constructor keeps, and no other attributes.
 
     The constructor is that of the namesake, if any, plus the keywords that the function adds.
@@ -41,7 +42,6 @@ class _Loss(nn.Module):
     _function: ClassVar[Callable[..., Tensor]]
     _options: ClassVar[tuple[str, ...]]
     _added: ClassVar[dict[str, Any]]  # with their defaults
-    reduce_axes: int | tuple[int, ...] | None = None  # which modules pickled by version 0.1 lack
 
     def __init_subclass__(cls, function: Callable[..., Tensor] | None = None, **rest: Any) -> None:
         super().__init_subclass__(**rest)

@@ -6,8 +6,6 @@ batch axes, which is how `vmap` stays one kernel call. A gradient method has a r
 differentiable array, which is empty unless `output_mask` selects it.
 """
 
-from collections.abc import Sequence
-from itertools import compress
 from typing import Any
 
 import torch
@@ -15,18 +13,10 @@ from torch import Tensor
 
 from cylos._declarations.operator import CoreAxis
 from cylos._losses.loss import over_leading_axes
+from cylos._stored import LOSSES_OF_FORMAT_1, unmasked_grad
 from cylos.torch._catalogue import CATALOGUE, Arguments, Entry, tensors_among
 from cylos.torch._memory import adopt, allocate, array_of, on_current_stream
-from cylos.torch._registry import (
-    LIBRARY,
-    META,
-    Registered,
-    Results,
-    batch_first,
-    define,
-    unpacked,
-    with_products,
-)
+from cylos.torch._registry import LIBRARY, META, Registered, Results, define, with_products
 
 _METHOD_TYPES = {
     "__call__": {},
@@ -46,24 +36,9 @@ class Operator(Registered):
         else:
             results = self._has_value + len(entry.differentiable)
             super().__init__(f"{entry.name}_{method}.masked", types, results)
-            self._define_unmasked()
 
-    def _define_unmasked(self) -> None:
-        """Programs that version 0.1 exported call this overload, for the default gradients."""
-        entry = self.entry
-        types = {n: t for n, t in self._types.items() if n not in ("reduce_axes", "output_mask")}
-        kept = [True] * self._has_value + [n in entry.predictions for n in entry.differentiable]
-
-        def kernel(*given: Any) -> Tensor | Results:
-            arguments = dict(zip(types, given, strict=True), output_mask=kept[self._has_value :])
-            return unpacked(tuple(compress(self(arguments), kept)))
-
-        op = define(f"{entry.name}_{self._method}", types, sum(kept))
-        LIBRARY.impl(op, kernel, "CompositeImplicitAutograd")
-
-    def _vmap(self, info: Any, in_dims: Sequence[Any], *given: Any) -> tuple[Any, int]:
-        batch_dims, *arguments = batch_first(info.batch_size, in_dims, given)
-        return self.op(batch_dims + 1, *arguments), 0
+    def _vmap(self, size: int, arguments: Arguments) -> Results:
+        return self(arguments | {"batch_dims": arguments["batch_dims"] + 1})
 
     def _wanted(self, arguments: Arguments) -> dict[str, bool]:
         """Return whether to compute each gradient that the schema has."""
@@ -180,3 +155,6 @@ def define_for(entry: Entry) -> None:
 
 for _entry in CATALOGUE.values():
     define_for(_entry)
+for _name in LOSSES_OF_FORMAT_1:
+    _overload, _types, _results, _kernel = unmasked_grad(GRAD[_name])
+    LIBRARY.impl(define(_overload, _types, _results), _kernel, "CompositeImplicitAutograd")

@@ -12,6 +12,7 @@ from cylos.torch import _eager
 from cylos.torch._arguments import Common, arguments_of, requested_dtype
 from cylos.torch._catalogue import CATALOGUE, Arguments, Entry
 from cylos.torch._operators import VALUE
+from cylos.torch._options import with_symbols_boxed
 from cylos.torch._support import (
     autocast_factors,
     chosen_axis,
@@ -64,7 +65,22 @@ def _run_operator(
         arguments |= autocast_factors(arguments)
     if entry.core_axis is CoreAxis.CHOSEN and arguments["axis"] is None:
         arguments["axis"] = chosen_axis(entry, first)
-    return VALUE[entry.name].op(0, *arguments.values()).to(requested or dtype)
+    if not _may_need_pytorchs_curvature(entry, arguments):
+        arguments = with_symbols_boxed(arguments)
+    return VALUE[entry.name](arguments | {"batch_dims": 0})[0].to(requested or dtype)
+
+
+def _may_need_pytorchs_curvature(entry: Entry, arguments: Arguments) -> bool:
+    """Second derivatives by a target run PyTorch's function, whose options must be numbers.
+
+    A trace has second derivatives only under a transform, which hides the arrays that they are by.
+    """
+    return (
+        torch._C._are_functorch_transforms_active()
+        and entry.has_hessian
+        and entry.counterpart is not None
+        and sum(entry.has_gradient(name, arguments) for name in entry.differentiable) > 1
+    )
 
 
 def _unsupported(obstacle: str, extra: str) -> NotImplementedError:

@@ -7,22 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from cylos._declarations.operator import CoreAxis, Extent
 from cylos._linear.layers import LAYER, TEACHER
-from cylos.torch._arguments import FLOATS
+from cylos.torch._arguments import FLOATS, PLAIN_TYPES
 from cylos.torch._catalogue import Arguments, Entry
 from cylos.torch._memory import is_wrapper
+from cylos.torch._options import Boxed
 
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 _REALS = (*FLOATS, *_SIGNED, torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 # AMD's GPUs go by "cuda" too.
 _DEVICES = ("cpu", "meta") if torch.version.hip else ("cpu", "meta", "cuda")
-# The last two stand in for plain tensors in a trace.
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 # A result has the promoted dtype of its loss's arrays, but for these, mostly as in PyTorch.
 _UNPROMOTED = {
     "huber_loss": ("target",),
@@ -71,13 +68,13 @@ def obstacle_in(name: str, tensor: Tensor, first: Tensor, must_be_float: bool) -
 def overriding_subclass(tensors: dict[str, Tensor]) -> str | None:
     """Describe a tensor whose class may have its own rules for PyTorch's loss, if there is one."""
     for name, tensor in tensors.items():
-        if type(tensor) not in _PLAIN_TYPES and _has_own_rules(tensor):
+        if type(tensor) not in PLAIN_TYPES and _has_own_rules(tensor):
             return f"{name} is a {type(tensor).__name__}"
     return None
 
 
 def _has_own_rules(tensor: Tensor) -> bool:
-    subclasses = [kind for kind in type(tensor).__mro__ if kind not in _PLAIN_TYPES]
+    subclasses = [kind for kind in type(tensor).__mro__ if kind not in PLAIN_TYPES]
     return is_wrapper(tensor) or any("__torch_function__" in vars(kind) for kind in subclasses)
 
 
@@ -155,6 +152,8 @@ def missing_from_pytorch(entry: Entry, arguments: Arguments) -> str | None:
         return entry.loss.__name__
     for name in entry.extras:
         value, default = arguments[name], entry.defaults[name]
+        if type(value) is Boxed:
+            value = value.tensor
         if name != "check" and (value is not None if default is None else value != default):
             return name
     if "ignore_index" in arguments and arguments["ignore_index"] is None:

@@ -1,7 +1,6 @@
 # mypy: allow-untyped-calls, allow-subclassing-any
 """The operators of the token statistics and of their backward passes, and their autograd."""
 
-from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -15,7 +14,7 @@ from cylos._tokens.calls import INCOMING
 from cylos.torch._autograd import Gradients, ReverseOnly, record_grad, saveable
 from cylos.torch._catalogue import Arguments, tensors_among
 from cylos.torch._memory import adopt, allocate, array_of
-from cylos.torch._registry import META, Registered, Results, batch_first, with_products
+from cylos.torch._registry import META, Registered, Results, with_products
 
 _OPTIONS = {"temperature": "float", "ignore_index": "int?", "check": "bool"}
 
@@ -27,26 +26,22 @@ class _ByRow(Registered):
         tensors = tensors_among(arguments)
         return arguments | {name: array_of(name, tensor) for name, tensor in tensors.items()}
 
-    def _vmap(self, info: Any, in_dims: Sequence[Any], *given: Any) -> tuple[Any, int]:
-        batched = self._named(batch_first(info.batch_size, in_dims, given))
-        if "linear_weight" not in batched:
-            return self.op(*batched.values()), 0
-        tensors = tensors_among(batched)
-        if not info.batch_size:
-            example = batched | {name: t.new_empty(t.shape[1:]) for name, t in tensors.items()}
+    def _vmap(self, size: int, arguments: Arguments) -> Results:
+        if "linear_weight" not in arguments:
+            return self(arguments)
+        tensors = tensors_among(arguments)
+        if not size:
+            example = arguments | {name: t.new_empty(t.shape[1:]) for name, t in tensors.items()}
             blanks = self._blanks(example, tensors["input"].device)
-            return tuple(blank.new_empty(0, *blank.shape) for blank in blanks), 0
-        parts = [
-            self(batched | {name: tensor[i] for name, tensor in tensors.items()})
-            for i in range(info.batch_size)
-        ]
-        return tuple(map(torch.stack, zip(*parts, strict=True))), 0
+            return tuple(blank.new_empty(0, *blank.shape) for blank in blanks)
+        parts = [self(arguments | {n: t[i] for n, t in tensors.items()}) for i in range(size)]
+        return tuple(map(torch.stack, zip(*parts, strict=True)))
 
 
 class Forward(_ByRow):
     def __init__(self, function: Any, types: dict[str, str]) -> None:
-        self.function, self.types = function, types | _OPTIONS
-        super().__init__(function.__name__, self.types, 4)
+        self.function = function
+        super().__init__(function.__name__, types | _OPTIONS, 4)
         self.backward = _Backward(self)
         self.register_autograd(_record)
         self.backward.register_autograd(record_grad)

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from cylos._linear.layers import LAYER
 from cylos._tokens.calls import TokenStatistics
 from cylos.torch._arguments import converted
+from cylos.torch._options import with_symbols_boxed
 from cylos.torch._support import autocast_factors, default_axis, obstacle_in
 from cylos.torch._token_operators import OF_LAYER, OF_LOGITS
 
@@ -64,7 +65,7 @@ def _evaluate(**given: Any) -> TokenStatistics[Tensor]:
         arguments["axis"] = _from_the_end(input, arguments["axis"])
     elif not input.is_meta and torch.is_autocast_enabled(input.device.type):
         arguments |= autocast_factors(arguments)
-    return TokenStatistics(*operator(arguments))
+    return TokenStatistics(*operator(with_symbols_boxed(arguments)))
 
 
 fx.wrap("_evaluate")  # a symbolic trace records the call, which is made when it has real tensors

@@ -56,7 +56,7 @@ def test_pytorch_rounds_a_lead_of_twenty_to_zero():
     logits, labels = np.float32([[20, 0]]), np.array([0])
     value, grad = torch_results("cross_entropy", logits, labels)
     assert value == grad[0, 0] == 0
-    assert cylos.cross_entropy(logits, labels) == pytest.approx(np.exp(-20), rel=1e-6)
+    assert cylos.cross_entropy(logits, labels) == pytest.approx(np.exp(-20), rel=1e-6, abs=0)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

@@ -1,5 +1,7 @@
 """Sample calls, and comparisons of their results."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,21 @@ from cylos.torch._operators import VALUE, Operator
 
 REDUCTIONS = ["mean", "sum", "none"]
 SHARED = [name for name in LOSSES if hasattr(functional, name)]
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *arguments):
+        return self.function(*arguments)
+
+
+def reloaded(program):
+    torch.export.save(program, file := io.BytesIO())
+    file.seek(0)
+    return torch.export.load(file)
 
 
 def ours(name):

@@ -1,6 +1,5 @@
 """Traces whose shapes or scalars are symbolic, and what exported programs can do."""
 
-import io
 import pickle
 from functools import partial
 
@@ -18,9 +17,11 @@ import cylos.torch
 from cylos.torch import cross_entropy, linear_cross_entropy
 from cylos.torch._modules import MODULES
 from tests.peers.torch_ops.support import (
+    Calling,
     assert_same,
     differentiable_sample,
     ours,
+    reloaded,
     sample,
     value_and_grad,
 )
@@ -29,15 +30,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*torch.jit.script",  # the compiler's imports
     "ignore:.*LeafSpec",  # PyTorch's own, as it copies an exported program
 )
-
-
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *arguments):
-        return self.function(*arguments)
 
 
 @pytest.fixture(params=["as exported", "decomposed"])
@@ -100,12 +92,6 @@ def test_an_export_that_keeps_axes_trains_every_array(strict):
     program = export(Calling(module), example, dynamic_shapes=((samples,) * 3,), strict=strict)
     call = differentiable_sample("gaussian_nll_loss", (5, 4))
     assert_same(value_and_grad(reloaded(program).module(), *call), value_and_grad(module, *call))
-
-
-def reloaded(program):
-    torch.export.save(program, file := io.BytesIO())
-    file.seek(0)
-    return torch.export.load(file)
 
 
 @pytest.mark.parametrize("name", ["mse_loss", "multilabel_soft_margin_loss", "cross_entropy"])
