@@ -1,22 +1,38 @@
-"""Pickles that the first release wrote still open, and what they hold still works."""
+"""Pickles that earlier releases wrote still open, and what they hold still works."""
+
+import sys
+from operator import attrgetter
 
 import numpy as np
 import pytest
 
 import cylos
+import cylos.special
 from cylos.boosting import LightGBMObjective, XGBoostObjective
-from tests.support.pickles import released
+from tests.support.pickles import asymmetric, released
+
+each_format = pytest.mark.parametrize("format", [1, 2])
 
 
-@pytest.mark.parametrize(("kind", "count"), [("losses", 21), ("functions", 10)])
-def test_losses_and_functions_are_the_present_ones(kind, count):
-    stored = released(kind)
+@pytest.mark.parametrize(
+    ("format", "kind", "count"),
+    [
+        (1, "losses", 21),
+        (1, "functions", 10),
+        (2, "losses", 31),
+        (2, "functions", 13),
+        (2, "attributes", 6),
+    ],
+)
+def test_losses_and_functions_are_the_present_ones(format, kind, count):
+    stored = released(format, kind)
     assert len(stored) == count
-    assert all(thing is getattr(cylos, name) for name, thing in stored.items())
+    assert all(thing is attrgetter(name)(cylos) for name, thing in stored.items())
 
 
-def test_methods():
-    stored, arguments = released("methods"), ([0.5, 4.0], [0.0, 1.0])
+@each_format
+def test_methods(format):
+    stored, arguments = released(format, "methods"), ([0.5, 4.0], [0.0, 1.0])
     assert stored["__call__"](*arguments) == 1.3125
     assert stored["denominator"](*arguments) == 2
     np.testing.assert_equal(stored["grad"](*arguments), [0.25, 0.5])
@@ -26,8 +42,9 @@ def test_methods():
     assert stored["linear"]([2.0], [[0.0], [0.0]], 0)[1].tolist() == [[-1], [1]]
 
 
-def test_vmaps():
-    stored, input = released("vmaps"), [[1.0], [2.0]]
+@each_format
+def test_vmaps(format):
+    stored, input = released(format, "vmaps"), [[1.0], [2.0]]
     assert stored["plain"](input, [4.0]).tolist() == [9, 4]
     np.testing.assert_equal(stored["method"](input, [4.0]), ([9, 4], [[-6], [-4]]))
     found = stored["nested"](input, [[0.0, 4.0]], sample_weight=[[1], [2]], reduction="sum")
@@ -45,8 +62,29 @@ def test_vmaps():
         ),
     ],
 )
-def test_objectives_and_their_metrics(name, new, scores):
-    stored = released("objectives")
+@each_format
+def test_objectives_and_their_metrics(format, name, new, scores):
+    stored = released(format, "objectives")
     assert repr(stored[name]) == repr(new)
     np.testing.assert_equal(stored[name]([0, 1], scores), new([0, 1], scores))
     assert stored[f"{name} metric"]([0, 1], scores) == new.metric([0, 1], scores)
+
+
+@pytest.mark.parametrize("kind", ["custom_losses", "custom_losses_protocol_2"])
+def test_custom_losses(kind):
+    stored, arguments = released(2, kind), ([0.0, 3.0], [1.0, 1.0])
+    assert stored["decorated"] is asymmetric
+    assert stored["plain"](*arguments) == 1.5
+    assert stored["method"](*arguments).tolist() == [-3, 2]
+    assert stored["vmap"](*arguments).tolist() == [3, 4]
+    new = XGBoostObjective(asymmetric, inverse_link=np.exp, under=5.0)
+    assert repr(stored["objective"]) == repr(new)
+    np.testing.assert_equal(stored["objective"](*arguments), new(*arguments))
+    assert stored["metric"](*arguments) == new.metric(*arguments)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="it holds Python 3.11's bytecode")
+def test_a_custom_loss_that_cloudpickle_stored_by_value():
+    stored = released(2, "custom_loss_cloudpickle")
+    assert repr(stored) == "cylos.custom_loss(mine)"
+    assert stored([1.0], [4.0]) == 6

@@ -1,9 +1,26 @@
-"""What the first release pickled."""
+"""What earlier releases stored. The pickles of custom losses name the functions here."""
 
 import pickle
 from pathlib import Path
 
+import numpy as np
 
-def released(kind):
-    """Return a dict of things of this kind."""
-    return pickle.loads((Path(__file__).parents[1] / f"data/pickles/{kind}.pickle").read_bytes())
+import cylos
+
+
+def stored_file(format, name):
+    return Path(__file__).parents[1] / f"data/format_{format}/{name}"
+
+
+def released(format, kind):
+    return pickle.loads(stored_file(format, f"{kind}.pickle").read_bytes())
+
+
+@cylos.custom_loss
+def asymmetric(input, target, *, under=3.0):
+    d = input - target
+    return np.where(d < 0, under * d**2, d**2)
+
+
+def distance(input, target):
+    return abs(input - target)

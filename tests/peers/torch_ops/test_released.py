@@ -1,18 +1,16 @@
-"""The first release's signatures, pickles and exported programs keep working."""
+"""Earlier releases' signatures, pickles and exported programs keep working."""
 
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
 
 import cylos.torch
+from cylos._stored import LOSSES_OF_FORMAT_1
 from cylos.torch._modules import MODULES
-from tests.peers.torch_ops.support import assert_same, sample, value_and_grad
-from tests.support.signatures import DATA, check_snapshot
-
-# As that release printed them. Never regenerate this.
-SCHEMAS = (Path(__file__).parent / "released_schemas.txt").read_text().splitlines()
+from tests.peers.torch_ops.support import sample
+from tests.support.pickles import asymmetric, released, stored_file
+from tests.support.signatures import check_snapshot
 
 
 def test_public_names_and_signatures_are_as_released(pytestconfig):
@@ -20,7 +18,7 @@ def test_public_names_and_signatures_are_as_released(pytestconfig):
 
 
 def test_a_stored_module_opens():
-    stored = pickle.loads((DATA / "cross_entropy_module.pickle").read_bytes())
+    stored = released(1, "cross_entropy_module")
     options = {"reduction": "sum", "label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0}
     call = sample("cross_entropy")
     assert type(stored) is cylos.torch.CrossEntropyLoss
@@ -35,16 +33,31 @@ def test_pickles_name_the_released_modules(name):
         assert pickle.loads(pickle.dumps(thing)) is thing
 
 
-def test_operators_take_what_they_did():
-    for released in map(torch._C.parse_schema, SCHEMAS):
-        operator = getattr(torch.ops.cylos, released.name.removeprefix("cylos::")).default
-        assert operator._schema.is_backward_compatible_with(released), released
+def stored_program(format):
+    cylos.torch.wrap(asymmetric)  # which format 2's calls
+    return torch.export.load(stored_file(format, "program.pt2"))
 
 
-def test_operators_give_what_they_did():
-    input, target = sample("huber_loss")
-    arguments, operators = (0, input, target, 0.5, None, "sum", None, None, True), torch.ops.cylos
-    value, grad = value_and_grad(torch.nn.HuberLoss("sum", 0.5), input, target)
-    assert_same(value_and_grad(operators.huber_loss.default, *arguments), (value, grad))
-    assert_same(operators.huber_loss_grad.default(*arguments, torch.tensor(0.5)), grad)
-    assert_same(operators.huber_loss_value_and_grad.default(*arguments), (value, 2 * grad))
+def as_tensors(results):
+    return {
+        name: tuple(torch.tensor(each, dtype=torch.float64) for each in pair)
+        for name, pair in results.items()
+    }
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:.*LeafSpec")  # PyTorch's own
+@pytest.mark.parametrize(("format", "count"), [(1, 21), (2, 36)])
+def test_an_exported_program_gives_what_it_did_and_can_be_trained(format, count):
+    program, expected = stored_program(format), as_tensors(released(format, "program_results"))
+    (input, *rest), _ = program.example_inputs
+    found = program.module()(input.requires_grad_(), *rest)
+    assert len(found) == count
+    torch.testing.assert_close(found, expected, rtol=1e-13, atol=1e-15)
+    for name, (value, grad) in found.items():
+        [trained] = torch.autograd.grad(value, input, retain_graph=True)
+        torch.testing.assert_close(trained, grad, rtol=1e-13, atol=1e-15, msg=name)
+
+
+def test_each_operator_that_is_kept_for_format_1_is_in_its_program():
+    called = {str(node.target) for node in stored_program(1).graph.nodes}
+    assert {f"cylos.{name}_grad.default" for name in LOSSES_OF_FORMAT_1} <= called
