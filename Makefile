@@ -1,5 +1,6 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 STAGE := build/wheel
 GENERATED := $(addprefix build/generated/,constants.pxi formulas.pxi inlined.pxi)
@@ -7,7 +8,7 @@ SOURCES := setup.py $(wildcard cylos/*.pyx cylos/cpu/kernels/*/*) $(GENERATED)
 LEVEL ?= $(shell $(BIN)/python -c "from cylos.cpu._backend import SIMD_LEVEL as it; print(it)")
 MODULES ?= _formulas
 STRESSES := stress-peers stress-load stress-accuracy stress-toolchains
-STRESSES += stress-wine stress-installs stress-floors
+STRESSES += stress-wine stress-installs stress-floors stress-newest
 
 .PHONY: build quick generated demo test test-peers test-cuda stress $(STRESSES)
 .PHONY: lint docs compare cliffs charts bench wheel clean
@@ -78,7 +79,12 @@ stress-wine: | $(BIN)/python
 	$(BIN)/python -m stress.wine $(ARGS)
 
 stress-floors: wheel
-	$(BIN)/python -m stress.floors $(ARGS)
+	$(STAGE)/bin/python -m stress.extras oldest $(ARGS)
+
+# New releases drop old Pythons.
+stress-newest:
+	$(MAKE) wheel PYTHON=$(NEWEST_PYTHON)
+	$(STAGE)/bin/python -m stress.extras newest $(ARGS)
 
 lint: .venv/.group-lint
 	$(BIN)/ruff check .
