@@ -1,6 +1,7 @@
 """Sample calls, and comparisons of their results."""
 
 import io
+import warnings
 
 import numpy as np
 import pytest
@@ -68,6 +69,13 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-13, equal_nan=True)
 
 
+def opcheck(operator, arguments):
+    with warnings.catch_warnings():
+        # It reads .grad of its own copies of the arguments, whatever the operator.
+        warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
+        assert set(torch.library.opcheck(operator.op, arguments).values()) == {"SUCCESS"}
+
+
 def check_operators(calls):
     """Check each operator with the arguments that `calls` last gives it, and count them."""
     seen, run = {}, Operator._run
@@ -87,7 +95,7 @@ def check_operators(calls):
                 is_leaf = operator is VALUE[entry.name] and entry.has_gradient(name, arguments)
                 value = value.detach().requires_grad_(is_leaf)
             given.append(value)
-        assert set(torch.library.opcheck(operator.op, given).values()) == {"SUCCESS"}
+        opcheck(operator, given)
     return len(seen)
 
 

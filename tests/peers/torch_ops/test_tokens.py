@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from cylos.torch import linear_token_statistics, token_statistics
 from cylos.torch._token_operators import OF_LAYER, OF_LOGITS
-from tests.peers.torch_ops.support import assert_same, value_and_grad
+from tests.peers.torch_ops.support import assert_same, opcheck, value_and_grad
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # the compiler's imports
 
@@ -137,10 +137,10 @@ def test_opcheck(operator):
     shapes = {"input": (2, 3, 5), "linear_weight": (5, 5)}
     given = {name: torch.randn(shape).requires_grad_() for name, shape in shapes.items()}
     given |= {"target": TARGET, "axis": -1, "temperature": 2.0, "ignore_index": -100, "check": True}
-    torch.library.opcheck(operator.op, [*map(given.get, operator._types)])
+    opcheck(operator, [*map(given.get, operator.types)])
     given |= {name: given[name].detach() for name in shapes} | {"grad_entropy": torch.randn(2, 3)}
     given["output_mask"] = [name == "input" for name in operator.backward.differentiable]
-    torch.library.opcheck(operator.backward.op, [*map(given.get, operator.backward._types)])
+    opcheck(operator.backward, [*map(given.get, operator.backward.types)])
 
 
 def test_bad_calls():

@@ -156,6 +156,7 @@ def test_a_trace_of_real_tensors_keeps_no_value():
     assert_same(traced(*call), step(*call))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="PyTorch has removed it")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("z_loss", [0.0, 0.1])
 def test_torchscripts_tracer_takes_pytorchs_loss_where_it_can(z_loss):
