@@ -27,6 +27,7 @@ from tests.peers.torch_ops.support import (
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*torch.jit.script",  # the compiler's imports
     "ignore:.*LeafSpec",  # PyTorch's own, as it copies an exported program
+    "ignore:The given buffer is not writable",  # PyTorch 2.10's, as it loads one's constants
 )
 
 FLOAT_OPTIONS = [
