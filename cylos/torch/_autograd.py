@@ -18,12 +18,14 @@ from torch import Tensor
 from torch._C import DispatchKeySet
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import Function, forward_ad
+from torch.autograd.function import _SingleLevelFunction
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from cylos.torch._catalogue import CATALOGUE, Arguments, Entry, tensors_among
-from cylos.torch._curvature import gradients, hessian_times, slopes_along
+from cylos.torch._curvature import Tensors, gradients, hessian_times, slopes_along
 from cylos.torch._memory import is_wrapper
 from cylos.torch._operators import GRAD, PRODUCT, VALUE, VALUE_AND_GRAD, Operator
+from cylos.torch._options import unboxed
 from cylos.torch._registry import Registered, Results, unpacked
 
 Gradients = tuple[Tensor | None, ...]
@@ -94,14 +96,18 @@ def _refuse(what: str) -> NoReturn:
     raise NotImplementedError(f"cylos.torch has no {what}: use PyTorch's own loss for them")
 
 
-class ReverseOnly(Function):
-    """A node of the graph, for results that an operator has already computed."""
+class ReverseOnly(_SingleLevelFunction):
+    """A node of the graph, for results that an operator has already computed.
+
+    Each level of torch.func calls the autograd kernel, and a `Function` would visit them all again.
+    """
+
+    _compiled_autograd_key = staticmethod(Function._compiled_autograd_key)
 
     @classmethod
     def record(cls, *arguments: Any) -> Any:
-        # Each level of torch.func calls the autograd kernel, so `apply` must not visit them again.
         with enable_single_level_autograd_function():
-            return super(Function, cls).apply(*arguments)  # type: ignore[misc]
+            return cls.apply(*arguments)  # type: ignore[attr-defined]
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -228,6 +234,14 @@ def _record_first_grads(operator: Operator, keys: DispatchKeySet, arguments: Arg
     return _Grad.record(found, *tensors_among(arguments).values())
 
 
+def _hessian_times(
+    entry: Entry, arguments: Arguments, vectors: Tensors, wanted: list[str], is_in_jvp: bool
+) -> Tensors:
+    if {*vectors, *wanted} != {entry.first}:  # PyTorch's own function then runs
+        arguments = unboxed(arguments)
+    return hessian_times(entry, arguments, vectors, wanted, is_in_jvp)
+
+
 class _Grad(ReverseOnly):
     """The gradients of a loss that has a Hessian. They are linear in `grad_output`."""
 
@@ -245,7 +259,7 @@ class _Grad(ReverseOnly):
         grads: dict[str, Tensor] = {}
         if vectors and wanted:
             _require_gradients(entry, arguments, wanted)
-            grads.update(hessian_times(entry, arguments, vectors, wanted, is_in_jvp=False))
+            grads.update(_hessian_times(entry, arguments, vectors, wanted, is_in_jvp=False))
         if vectors and "grad_output" in ctx.needed:
             grads["grad_output"] = slopes_along(entry, arguments, vectors)
         return None, *(grads.get(name) if name in ctx.needed else None for name in ctx.names)
@@ -257,7 +271,7 @@ class _Grad(ReverseOnly):
             of_output, parts = moving.pop("grad_output", None), []
             _require_gradients(entry, arguments, moving)
             if moving:
-                parts.append(hessian_times(entry, arguments, moving, wanted, is_in_jvp=True))
+                parts.append(_hessian_times(entry, arguments, moving, wanted, is_in_jvp=True))
             if of_output is not None:
                 grads = gradients(entry, arguments, wanted, of_output)
                 parts.append(dict(zip(entry.differentiable, grads, strict=True)))

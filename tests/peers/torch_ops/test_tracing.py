@@ -1,6 +1,5 @@
 """Traces whose shapes or scalars are symbolic, and what exported programs can do."""
 
-import io
 import pickle
 from functools import partial
 
@@ -18,9 +17,11 @@ import cylos.torch
 from cylos.torch import cross_entropy, linear_cross_entropy
 from cylos.torch._modules import MODULES
 from tests.peers.torch_ops.support import (
+    Calling,
     assert_same,
     differentiable_sample,
     ours,
+    reloaded,
     sample,
     value_and_grad,
 )
@@ -29,15 +30,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*torch.jit.script",  # the compiler's imports
     "ignore:.*LeafSpec",  # PyTorch's own, as it copies an exported program
 )
-
-
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *arguments):
-        return self.function(*arguments)
 
 
 @pytest.fixture(params=["as exported", "decomposed"])
@@ -102,12 +94,6 @@ def test_an_export_that_keeps_axes_trains_every_array(strict):
     assert_same(value_and_grad(reloaded(program).module(), *call), value_and_grad(module, *call))
 
 
-def reloaded(program):
-    torch.export.save(program, file := io.BytesIO())
-    file.seek(0)
-    return torch.export.load(file)
-
-
 @pytest.mark.parametrize("name", ["mse_loss", "multilabel_soft_margin_loss", "cross_entropy"])
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_compile_with_rows_that_the_data_selects(name, compiled):
@@ -170,6 +156,7 @@ def test_a_trace_of_real_tensors_keeps_no_value():
     assert_same(traced(*call), step(*call))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="PyTorch has removed it")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("z_loss", [0.0, 0.1])
 def test_torchscripts_tracer_takes_pytorchs_loss_where_it_can(z_loss):
