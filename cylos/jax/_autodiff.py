@@ -7,11 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from cylos._losses.loss import Loss
 from cylos.jax._callbacks import Arrays, Static, run
+from cylos.jax._sharding import varying_like, without_reduced
 
-# Each argument's gradient, or else None. Then the names of those that are still to be found, as
-# keys, which JAX keeps static, and the arrays to find them from.
-_Residuals = tuple[dict[str, Any], dict[str, None], Arrays]
+# First, each argument's gradient, or else a bool array: with an axis if the gradient is still to be
+# found, and with none if it is not wanted. Then the arrays to find gradients from.
+# The structure must not depend on which arguments are differentiated. Up to 0.10 at least, JAX
+# keeps one structure for each traced call, and would hand one argument's gradient to another.
+_Residuals = tuple[Arrays, Arrays]
+
+
+def evaluate(static: Static, arrays: Arrays) -> jax.Array:
+    # Both steps are outside the rule, so that JAX itself sums the gradients over the devices.
+    arrays = jax.tree.map(without_reduced, arrays)
+    return _value(static, varying_like(arrays, arrays))  # type: ignore[no-any-return]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -21,38 +31,53 @@ def _value(static: Static, arrays: Arrays) -> Any:
 
 def _forward(static: Static, primals: dict[str, Any]) -> tuple[jax.Array, _Residuals]:
     arrays = {name: primal.value for name, primal in primals.items()}
-    wrt = tuple(
-        name
-        for name, primal in primals.items()
-        if primal.perturbed and jnp.issubdtype(primal.value.dtype, jnp.floating)
-    )
-    for name in set(wrt).difference(static.loss._declaration.differentiable):
-        raise NotImplementedError(
-            f"cylos.jax.{static.loss.__name__} has no gradient by {name}: "
-            f"pass jax.lax.stop_gradient({name})"
-        )
+    floats = [name for name, array in arrays.items() if jnp.issubdtype(array.dtype, jnp.floating)]
+    wrt = tuple(name for name in floats if primals[name].perturbed)
     # A scalar's gradients come with it, and XLA drops their scaling by a constant 1. Those of a
     # half type would be rounded before they are scaled.
-    if wrt and static.value.shape == () and all(arrays[n].dtype.itemsize >= 4 for n in wrt):
+    differentiable = set(floats).intersection(static.loss._declaration.differentiable)
+    early = {n for n in differentiable if static.value.shape == () and arrays[n].itemsize >= 4}
+    if wrt and early.issuperset(wrt):
         value, grads = run(static, "value_and_grad", wrt, arrays)
-        return value, (dict.fromkeys(arrays) | grads, {}, {})
-    value, _ = run(static, "__call__", (), arrays)
-    return value, (dict.fromkeys(arrays), dict.fromkeys(wrt), arrays)
+    else:
+        value, grads = run(static, "__call__", (), arrays)
+    marks = {name: jnp.zeros((1,) if name in wrt else (), bool) for name in arrays}
+    return value, (marks | grads, {} if early == differentiable else arrays)
 
 
 def _backward(static: Static, residuals: _Residuals, incoming: Any) -> tuple[dict[str, Any]]:
-    found, missing, arrays = residuals
+    found, arrays = residuals
     if isinstance(incoming, SymbolicZero):
         return (dict.fromkeys(found),)
+    missing = tuple(name for name, mark in found.items() if mark.dtype == bool and mark.ndim)
+    # This check is not in _forward, since JAX fails obscurely at the next attempt if that raises.
+    for name in missing:
+        _require_differentiable(static.loss, name)
     if missing:
-        return (found | run(static, "grad", (*missing,), arrays | {"grad_output": incoming})[1],)
-    return (jax.tree.map(partial(_scaled, incoming), found),)
+        _, grads = run(static, "grad", missing, arrays | {"grad_output": incoming})
+    else:
+        grads = {n: _scaled(incoming, grad) for n, grad in found.items() if grad.dtype != bool}
+    return (dict.fromkeys(found) | grads,)
+
+
+def _require_differentiable(loss: Loss[...], name: str) -> None:
+    if name not in loss._array_names:
+        raise TypeError(
+            f"{name} is differentiated, but cylos.jax.{loss.__name__} has no gradient by an "
+            "option: scale the input by it, or make it an array argument of a custom loss. "
+            f"To hold it constant, pass jax.lax.stop_gradient({name})"
+        )
+    if name not in loss._declaration.differentiable:
+        raise NotImplementedError(
+            f"cylos.jax.{loss.__name__} has no gradient by {name}: "
+            f"pass jax.lax.stop_gradient({name})"
+        )
 
 
 def _scaled(factor: jax.Array, grad: jax.Array) -> jax.Array:
     """As in the kernels, a zero factor cancels even an infinity or a NaN."""
-    return jnp.where(factor == 0, 0, factor.astype(grad.dtype) * grad)
+    # The finite elements stay in the product, so that its derivative by the factor is right at 0.
+    return factor.astype(grad.dtype) * jnp.where((factor == 0) & ~jnp.isfinite(grad), 0, grad)
 
 
 _value.defvjp(_forward, _backward, symbolic_zeros=True)
-evaluate = jax.jit(_value, static_argnums=0, inline=True)  # so that an eager call compiles once

@@ -3,6 +3,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -11,8 +12,11 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from cylos._losses.loss import Loss, over_leading_axes
 from cylos.cpu._compiled import runtime
+from cylos.jax._sharding import sharded_like, varying_like
 
 Arrays = dict[str, jax.Array]  # the arguments that are traced, by name
+Buffer = np.ndarray[Any, Any]
+Buffers = dict[str, Buffer]
 
 _HUGE_BYTES = 4 << 20
 
@@ -23,6 +27,7 @@ class Static(NamedTuple):
     loss: Loss[...]
     options: tuple[tuple[str, Any], ...]
     value: jax.ShapeDtypeStruct
+    kept: tuple[int, ...]  # the first array's axes that the value has too
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
@@ -30,19 +35,24 @@ def run(static: Static, method: str, wrt: tuple[str, ...], arrays: Arrays) -> tu
     """Return the value, or None from `grad`, and the gradients by name."""
     value = None if method == "grad" else static.value
     grads = {name: jax.ShapeDtypeStruct(arrays[name].shape, arrays[name].dtype) for name in wrt}
-    # cylos.vmap takes neither every loss nor a batch of options.
-    is_one_call = not static.loss._refuses_vmap and arrays.keys() <= static.loss._array_names
+    first = static.loss._declaration.first
     callback = buffer_callback(
-        _Callback(static, method, arrays[static.loss._declaration.first].ndim),
-        (value, grads),
-        vmap_method="expand_dims" if is_one_call else "sequential",
+        _Callback(static, method, arrays[first].ndim), (value, grads), vmap_method="expand_dims"
     )
-    return jax.lax.platform_dependent(arrays, cpu=callback)
+    found, by_name = jax.lax.platform_dependent(arrays, cpu=callback)
+    found = None if found is None else sharded_like(found, arrays, first, static.kept)
+    by_name = {n: sharded_like(grad, arrays, n, range(grad.ndim)) for n, grad in by_name.items()}
+    return varying_like((found, by_name), arrays)
 
 
 @run.defjvp
 def _refuse(static: Static, *_: Any) -> NoReturn:
     raise NotImplementedError(f"cylos.jax has no second derivatives of {static.loss.__name__}")
+
+
+def as_bits(option: float) -> Buffer:
+    """Return a number as an operand that keeps all its digits, even where JAX has no float64."""
+    return np.array([option], np.float64).view(np.uint32)
 
 
 @dataclass(frozen=True)
@@ -57,12 +67,31 @@ class _Callback:
             if grad.nbytes >= _HUGE_BYTES:
                 runtime.prefer_huge_pages(grad.ctypes.data, grad.nbytes)
         loss, given = self.static.loss, {name: np.asarray(b) for name, b in buffers.items()}
+        batch_dims = given[loss._declaration.first].ndim - self.ndim
+        numbers = {name: given.pop(name) for name in given.keys() - loss._array_names}
+        for name, number in numbers.items():
+            if number.ndim > batch_dims:  # it comes from as_bits, since a traced one is a scalar
+                numbers[name] = number.view(np.float64)[..., 0]
+        if not batch_dims:
+            self._call(loss, given, numbers, value, grads)
+            return
+        batch = next(iter(grads.values()), value).shape[:batch_dims]
+        given = {n: np.broadcast_to(a, batch + a.shape[batch_dims:]) for n, a in given.items()}
+        if not loss._refuses_vmap and all(number.size == 1 for number in numbers.values()):
+            self._call(over_leading_axes(loss, (*given,), batch_dims), given, numbers, value, grads)
+            return
+        # cylos.vmap takes neither every loss nor a batch of options. JAX's own loop over a batch
+        # refuses a sharded one.
+        numbers = {name: np.broadcast_to(number, batch) for name, number in numbers.items()}
+        for index in np.ndindex(batch):
+            example = itemgetter((*index, ...))
+            self._call(loss, *jax.tree.map(example, (given, numbers, value, grads)))
+
+    def _call(
+        self, loss: Loss[...], given: Buffers, numbers: Buffers, value: Any, grads: Buffers
+    ) -> None:
         keywords: dict[str, Any] = dict(self.static.options)
-        keywords |= {name: float(given.pop(name)) for name in given.keys() - loss._array_names}
-        if batch_dims := given[loss._declaration.first].ndim - self.ndim:
-            batch = next(iter(grads.values()), value).shape[:batch_dims]
-            given = {n: np.broadcast_to(a, batch + a.shape[batch_dims:]) for n, a in given.items()}
-            loss = over_leading_axes(loss, (*given,), batch_dims)
+        keywords |= {name: float(number.item()) for name, number in numbers.items()}
         takes_out = "out" not in loss._lacks
         if not grads:
             if takes_out and keywords.get("reduction") == "none":
@@ -80,5 +109,5 @@ class _Callback:
 
 
 @np.errstate(over="ignore")
-def _store(buffer: np.ndarray[Any, Any], result: Any) -> None:
+def _store(buffer: Buffer, result: Any) -> None:
     buffer[...] = result

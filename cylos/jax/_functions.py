@@ -3,16 +3,25 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
 
 from cylos._arrays.conversion import stand_in
+from cylos._arrays.views import views_of
 from cylos._declarations.options import optional_axes
-from cylos._losses.loss import Loss, unbatched_loss
+from cylos._losses.loss import LOSSES, Loss, SecondOrderLoss, unbatched_loss
+from cylos._planning.batching import Batching
+from cylos._planning.reductions import Query, Reduction
 from cylos.jax._autodiff import evaluate
-from cylos.jax._callbacks import Static
+from cylos.jax._callbacks import Static, as_bits
+
+# For each loss that is alive, the one that JAX may keep in its place, and its compiled calls.
+_compiled: WeakKeyDictionary[Loss[...], tuple[Loss[...], Callable[..., jax.Array]]]
+_compiled = WeakKeyDictionary()
 
 
 def wrap(loss: Loss[...]) -> Callable[..., jax.Array]:
@@ -34,13 +43,19 @@ class _Function:
         self.__signature__ = inspect.Signature([p for p in parameters if p.name != "out"])
         own = inspect.signature(loss.__wrapped__).parameters.values()
         self._numbers = {p.name for p in own if p.annotation in (float, float | None)}
+        if loss not in _compiled:
+            # JAX keeps what it has compiled for as long as the function lives, so each loss has a
+            # function of its own.
+            jitted = jax.jit(partial(evaluate), static_argnums=0, inline=True)
+            _compiled[loss] = _detached(loss), jitted
+        self._detached, self._evaluate = _compiled[loss]
 
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
         try:
             given = self.__signature__.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise TypeError(f"{self.__name__}() {error}") from None
-        loss, arrays, numbers, options = self._loss, {}, {}, {}
+        loss, arrays, numbers, options = self._detached, {}, {}, {}
         for name, value in given.items():
             if name in loss._array_names:
                 if value is not None or name in loss._interface.positional:
@@ -62,16 +77,37 @@ class _Function:
         blanks = {name: stand_in(array.shape, array.dtype) for name, array in arrays.items()}
         defaults = {name: self.__signature__.parameters[name].default for name in numbers}
         defaults = {n: value if isinstance(value, float) else 1.0 for n, value in defaults.items()}
-        shape = loss._shape_of_value(loss._request("__call__", (), blanks | defaults | options)[0])
+        request, _ = loss._request("__call__", (), blanks | defaults | options)
+        shape = loss._shape_of_value(request)
+        kept = _kept_axes(request.query, blanks) if shape else ()
         dtype = jnp.float64 if first.dtype == jnp.float64 else jnp.float32
-        static = Static(loss, (*options.items(),), jax.ShapeDtypeStruct(shape, dtype))
-        return evaluate(static, arrays | numbers)
+
+        # A real number goes in as an operand, so that another value compiles nothing.
+        floats = {n: as_bits(options.pop(n)) for n in self._numbers if options.get(n) is not None}
+        static = Static(loss, (*options.items(),), jax.ShapeDtypeStruct(shape, dtype), kept)
+        return self._evaluate(static, arrays | numbers | floats)
 
     def __repr__(self) -> str:
         return f"cylos.jax.wrap({self._loss!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return wrap, (self._loss,)
+
+
+def _detached(loss: Loss[...]) -> Loss[...]:
+    """Return a loss that computes the same, and does not refer to a custom one.
+
+    JAX's caches keep a callback, and all that it refers to, long after its last use.
+    """
+    return loss if loss in LOSSES.values() else SecondOrderLoss(loss._interface, Batching())
+
+
+def _kept_axes(query: Query, blanks: dict[str, Any]) -> tuple[int, ...]:
+    """Return the first array's axes that a value has, unless it is a scalar."""
+    first = query.declaration.first
+    if query.declaration.has_class_values:
+        return (-1 if query.settings.axis is None else query.settings.axis,)
+    return Reduction(views_of({first: blanks[first]}), query).kept
 
 
 def _jax_array(name: str, value: Any) -> jax.Array:

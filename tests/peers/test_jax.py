@@ -59,9 +59,14 @@ def test_cross_entropy_is_optax_s_under_nested_transforms(problem, transform, re
     assert_close(TRANSFORMS[transform](ours)(*problem), TRANSFORMS[transform](theirs)(*problem))
 
 
+def float32_sample(entry, rng, shape):
+    """Return a loss's arrays, and the places of those that it differentiates by default."""
+    given = [a.astype(np.float32) if a.dtype.kind == "f" else a for a in entry.sample(rng, shape)]
+    return given, tuple(map(entry.positional.index, entry.predictions))
+
+
 def test_every_loss_has_cylos_s_value_and_gradients(entry, rng):
-    given = [a.astype(np.float32) if a.dtype.kind == "f" else a for a in entry.sample(rng, (6, 5))]
-    wrt = tuple(map(entry.positional.index, entry.predictions))
+    given, wrt = float32_sample(entry, rng, (6, 5))
     wanted = entry.loss.value_and_grad(*given, reduction="sum")
     function = partial(getattr(cylos.jax, entry.name), reduction="sum")
     found = jax.jit(jax.value_and_grad(function, wrt))(*given)
@@ -105,6 +110,27 @@ def test_half_types_are_scaled_before_they_are_rounded(half):
     value, grad = jax.value_and_grad(lambda x: 2.0**15 * cylos.jax.cross_entropy(x, [0]))(logits)
     assert (value.dtype, grad.dtype) == (jnp.float32, half)
     assert float(grad[0, 1]) == pytest.approx(2**15 * np.exp(-18), rel=1e-2)
+
+
+def test_a_zero_cotangent_cancels_nan_and_keeps_its_own_derivative():
+    """Differentiating a pullback at 0 is the usual way to get a jvp from reverse mode."""
+    loss, zero = partial(cylos.jax.mse_loss, target=jnp.zeros(2)), jnp.zeros(())
+    _, pullback = jax.vjp(loss, jnp.array([jnp.inf, jnp.nan]))
+    assert pullback(zero)[0].tolist() == [0, 0]
+    _, pullback = jax.vjp(loss, jnp.array([1.0, 2.0]))
+    assert jax.grad(lambda factor: pullback(factor)[0] @ jnp.array([3.0, 4.0]))(zero) == 11
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_gradients_by_one_argument_and_then_by_another(reduction, dtype):
+    """Each step is a new function, and they all share JAX's one trace of the loss."""
+    loss = jax.jit(lambda x, t: cylos.jax.mse_loss(x, t, reduction=reduction).sum())
+    for wrt in (0,), (1,), (0,), (0, 1), (1,), (0,):
+        grads = jax.jit(jax.grad(lambda x, t: loss(x, t), wrt))(
+            jnp.full(1, 3.0), jnp.ones(1, dtype)
+        )
+        assert [grad.item() for grad in grads] == [(4, -4)[i] for i in wrt]
 
 
 def test_integers():
