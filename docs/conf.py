@@ -35,7 +35,7 @@ CONTENTS = {
     ],
     "Reference": [
         *("catalogue", "reference/losses", "reference/operators", "reference/integrations"),
-        *("api", "losses", "numerics", "performance"),
+        *("api", "losses", "numerics", "performance", "../CHANGELOG"),
     ],
     "Development": ["../CONTRIBUTING", "architecture", "reliability", "../tests/data/README"],
 }

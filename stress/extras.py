@@ -31,7 +31,9 @@ SUITES = {
     "xgboost": _BOOSTING,
     "lightgbm": _BOOSTING,
     "dask": Suite("peers/test_dask*.py", ("distributed", "psutil", "pandas", "pyarrow")),
-    "torch": Suite("peers/*torch_*", ("expecttest", "setuptools", "transformers", "accelerate")),
+    "torch": Suite(
+        "peers/*torch_*", ("expecttest", "setuptools", "transformers", "accelerate", "peft")
+    ),
     "cuda12": _CUDA,
     "cuda13": _CUDA,
 }

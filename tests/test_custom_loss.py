@@ -180,7 +180,7 @@ def test_an_array_may_be_called_weight_and_a_loss_after_a_built_in_one():
     assert cylos.mse_loss([3.0], [1.0]) == 4
 
 
-def test_pickling_by_name():
+def test_a_loss_its_methods_and_its_vmaps_pickle():
     for pickler, protocol in (pickle, 2), (pickle, 5), (cloudpickle, 5):
         assert pickle.loads(pickler.dumps(asymmetric, protocol)) is asymmetric
     assert pickle.loads(pickle.dumps(asymmetric.grad))([0.0], [1.0]) == -6
@@ -190,7 +190,7 @@ def test_pickling_by_name():
         assert pickle.loads(pickle.dumps(loss))(X, -X) == loss(X, -X)
 
 
-def test_a_script_s_loss_goes_by_name_through_pickle_and_by_value_through_cloudpickle():
+def test_a_script_s_pickled_loss_opens_without_the_script():
     script = """if True:
         import pickle, sys, cloudpickle, cylos, numpy as np
         @cylos.custom_loss

@@ -96,7 +96,8 @@ class Element(NDArrayOperatorsMixin):
     def astype(self, dtype: Any) -> "Element":
         kind = np.dtype(dtype).kind
         if kind == "b":
-            return self.__array_ufunc__(np.not_equal, "__call__", self, 0)
+            truth = self._value if self._is_condition else FUNCTIONS["truth"](self._value)
+            return Element(truth, self._counter, self._varies, is_condition=True)
         if kind == "u":
             _refuse(f"astype({np.dtype(dtype)})", "its differences wrap around, so use float")
         if kind != "f" and not (kind == "i" and self._is_condition):

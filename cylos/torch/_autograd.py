@@ -22,10 +22,9 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from cylos.torch._catalogue import CATALOGUE, Arguments, Entry, tensors_among
-from cylos.torch._curvature import Tensors, gradients, hessian_times, slopes_along
+from cylos.torch._curvature import gradients, hessian_times, slopes_along
 from cylos.torch._memory import is_wrapper
 from cylos.torch._operators import GRAD, PRODUCT, VALUE, VALUE_AND_GRAD, Operator
-from cylos.torch._options import unboxed
 from cylos.torch._registry import Registered, Results, unpacked
 
 Gradients = tuple[Tensor | None, ...]
@@ -234,14 +233,6 @@ def _record_first_grads(operator: Operator, keys: DispatchKeySet, arguments: Arg
     return _Grad.record(found, *tensors_among(arguments).values())
 
 
-def _hessian_times(
-    entry: Entry, arguments: Arguments, vectors: Tensors, wanted: list[str], is_in_jvp: bool
-) -> Tensors:
-    if {*vectors, *wanted} != {entry.first}:  # PyTorch's own function then runs
-        arguments = unboxed(arguments)
-    return hessian_times(entry, arguments, vectors, wanted, is_in_jvp)
-
-
 class _Grad(ReverseOnly):
     """The gradients of a loss that has a Hessian. They are linear in `grad_output`."""
 
@@ -259,7 +250,7 @@ class _Grad(ReverseOnly):
         grads: dict[str, Tensor] = {}
         if vectors and wanted:
             _require_gradients(entry, arguments, wanted)
-            grads.update(_hessian_times(entry, arguments, vectors, wanted, is_in_jvp=False))
+            grads.update(hessian_times(entry, arguments, vectors, wanted, is_in_jvp=False))
         if vectors and "grad_output" in ctx.needed:
             grads["grad_output"] = slopes_along(entry, arguments, vectors)
         return None, *(grads.get(name) if name in ctx.needed else None for name in ctx.names)
@@ -271,7 +262,7 @@ class _Grad(ReverseOnly):
             of_output, parts = moving.pop("grad_output", None), []
             _require_gradients(entry, arguments, moving)
             if moving:
-                parts.append(_hessian_times(entry, arguments, moving, wanted, is_in_jvp=True))
+                parts.append(hessian_times(entry, arguments, moving, wanted, is_in_jvp=True))
             if of_output is not None:
                 grads = gradients(entry, arguments, wanted, of_output)
                 parts.append(dict(zip(entry.differentiable, grads, strict=True)))

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from cylos._declarations.operator import CoreAxis, Extent
 from cylos.torch._catalogue import Arguments, Entry, tensors_among
 from cylos.torch._operators import GRAD, PRODUCT, blank_value
+from cylos.torch._options import unboxed
 from cylos.torch._registry import META, Results
 from cylos.torch._support import missing_from_pytorch
 
@@ -71,6 +72,7 @@ def hessian_times(
     if names == [entry.first]:
         extra = {"vector": vectors[entry.first], "check": False}
         return {entry.first: PRODUCT[entry.name](arguments | extra)[0]}
+    arguments = unboxed(arguments)  # since PyTorch's own function takes numbers
     if is_in_jvp and torch._C._are_functorch_transforms_active():
         return _below_this_level(entry, arguments, vectors, names)
     return _through_pytorch(entry, arguments, vectors, names)
