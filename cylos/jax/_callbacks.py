@@ -1,6 +1,7 @@
 # mypy: allow-untyped-calls, no-warn-return-any
 """Running a loss's methods on XLA's own buffers."""
 
+import logging
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -12,7 +13,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from cylos._losses.loss import Loss, over_leading_axes
 from cylos.cpu._compiled import runtime
-from cylos.jax._sharding import sharded_like, varying_like
+from cylos.jax._sharding import is_in_shard_map, sharded_like, varying_like
 
 Arrays = dict[str, jax.Array]  # the arguments that are traced, by name
 Buffer = np.ndarray[Any, Any]
@@ -36,9 +37,8 @@ def run(static: Static, method: str, wrt: tuple[str, ...], arrays: Arrays) -> tu
     value = None if method == "grad" else static.value
     grads = {name: jax.ShapeDtypeStruct(arrays[name].shape, arrays[name].dtype) for name in wrt}
     first = static.loss._declaration.first
-    callback = buffer_callback(
-        _Callback(static, method, arrays[first].ndim), (value, grads), vmap_method="expand_dims"
-    )
+    function = _Callback(static, method, arrays[first].ndim, is_in_shard_map())
+    callback = buffer_callback(function, (value, grads), vmap_method="expand_dims")
     found, by_name = jax.lax.platform_dependent(arrays, cpu=callback)
     found = None if found is None else sharded_like(found, arrays, first, static.kept)
     by_name = {n: sharded_like(grad, arrays, n, range(grad.ndim)) for n, grad in by_name.items()}
@@ -60,8 +60,20 @@ class _Callback:
     static: Static
     method: str
     ndim: int  # of the first array. Any axes before those are vmap's.
+    is_of_a_shard: bool
 
     def __call__(self, context: Any, results: Any, buffers: dict[str, Any]) -> None:
+        try:
+            self._fill(results, buffers)
+        except Exception as error:
+            # If the other shards wait for this one in a collective, XLA ends the process without
+            # ever showing the error.
+            if self.is_of_a_shard:
+                name = self.static.loss.__name__
+                logging.getLogger("cylos.jax").error("%s failed on a shard: %s", name, error)
+            raise
+
+    def _fill(self, results: Any, buffers: dict[str, Any]) -> None:
         value, grads = jax.tree.map(np.asarray, results)
         for grad in grads.values():
             if grad.nbytes >= _HUGE_BYTES:

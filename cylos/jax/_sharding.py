@@ -11,12 +11,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 Tree = TypeVar("Tree")
 
 
+def is_in_shard_map() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
 def varying_like(tree: Tree, others: Any) -> Tree:
     """Under `shard_map`, mark arrays as varying along each mesh axis that any of the others does.
 
     Differentiating the mark is what sums a shared array's gradient over the shards.
     """
-    if not jax.sharding.get_abstract_mesh().manual_axes:
+    if not is_in_shard_map():
         return tree
     # JAX marks the operands of a product by itself, and XLA drops a factor of 1. The names for
     # reading and setting the mark differ between JAX's releases.

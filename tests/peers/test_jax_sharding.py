@@ -392,3 +392,16 @@ def test_what_raises_on_one_device_raises_on_many(how):
             jax.jit(jax.grad(lambda x: jax.grad(loss)(x, *others).sum()))(x)
         with pytest.raises(TypeError, match="forward-mode"):
             jax.jit(lambda x, *others: jax.jvp(lambda x: loss(x, *others), [x], [x]))(x, *others)
+
+
+def test_a_bad_label_in_one_shard_is_logged_or_gives_nan(caplog):
+    labels, specs = np.int32([*Y[:-1], 99]), (ROWS, ROWS)
+    unchecked = summed_over_shards(
+        partial(cylos.jax.cross_entropy, check=False), square_mesh(), specs
+    )
+    assert jnp.isnan(jax.jit(unchecked)(X, labels))
+    # With a second device, the sum would wait for the shard that raised.
+    alone = jax.make_mesh((1, 1), ("a", "b"), (AxisType.Auto,) * 2)
+    with pytest.raises(Exception, match=r"target\[7\] is 99"):
+        jax.jit(summed_over_shards(cylos.jax.cross_entropy, alone, specs))(X, labels).item()
+    assert "cross_entropy failed on a shard: target[7] is 99" in caplog.text
