@@ -3,12 +3,6 @@
 from libc.math cimport NAN
 
 
-cdef enum:
-    # A loop tracks a range in three registers: each lane's lowest and highest value, and the bits
-    # to clear from a value first, which are its sign if only its magnitude is bounded.
-    RANGE_REGISTERS = 3
-
-
 cdef inline bint is_outside(real x, real low, real high, bint of_magnitude) noexcept nogil:
     x = -x if of_magnitude & (x < 0) else x
     return (x < low) | (x > high)
@@ -47,7 +41,6 @@ cdef inline bint any_outside(const Layout* layout, const real* values, index cou
 cdef inline void start_range(const Layout* layout, simd* extremes) noexcept nogil:
     """For a loop that finds each lane's lowest and highest value on its way."""
     extremes[0], extremes[1] = like(extremes[0], layout.low), like(extremes[0], layout.high)
-    extremes[2] = like(extremes[0], -0.0 if layout.bounds_magnitude else 0.0)
 
 
 cdef inline bint has_widened(const Layout* layout, const simd* extremes) noexcept nogil:

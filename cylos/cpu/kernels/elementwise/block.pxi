@@ -10,7 +10,8 @@ cdef enum:
 ctypedef struct Block:
     index vectors
     const void* arguments[MAX_ARGUMENTS]
-    void* extremes[MAX_ARGUMENTS]  # the registers that track each lane's range, or NULL
+    void* extremes[MAX_ARGUMENTS]  # two registers that track each lane's range, or NULL
+    bint bounds_magnitude[MAX_ARGUMENTS]  # that range is of the absolute values
     const double* options
     double scale  # of the derivatives, where there are no `scales`
     const void* weights  # or NULL

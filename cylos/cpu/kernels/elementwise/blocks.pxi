@@ -106,18 +106,19 @@ cdef inline void place_results(
 
 
 cdef bint sweep_finds_outliers(const Job* job, Block* block, const simd* _) noexcept nogil:
-    cdef simd[RANGE_REGISTERS * MAX_ARGUMENTS] extremes
+    cdef simd[2 * MAX_ARGUMENTS] extremes
     cdef bint found = False
     cdef int i
     for i in range(MAX_ARGUMENTS):
         block.extremes[i] = NULL
         if bounds_of(job, i) != NULL:
-            block.extremes[i] = &extremes[RANGE_REGISTERS * i]
-            start_range(bounds_of(job, i), <simd*>block.extremes[i])
+            block.extremes[i] = &extremes[2 * i]
+            block.bounds_magnitude[i] = bounds_of(job, i).bounds_magnitude
+            start_range(bounds_of(job, i), &extremes[2 * i])
     (<Sweep>job.formula)(block)
     for i in range(MAX_ARGUMENTS):
         if bounds_of(job, i) != NULL:
-            found |= has_widened(bounds_of(job, i), <simd*>block.extremes[i])
+            found |= has_widened(bounds_of(job, i), &extremes[2 * i])
     return found
 
 

@@ -225,7 +225,7 @@ cdef inline void widen_ranges(const Block* block, const simd* _) noexcept nogil:
     cdef index end = block.vectors * (LANES // width_of(lanes_of(_))), i, k
     for i in range(MAX_ARGUMENTS):
         for k in range(end // INTERLEAVED if block.extremes[i] != NULL else 0):
-            widen_range(<const simd*>block.arguments[i] + k * INTERLEAVED, <simd*>block.extremes[i])
+            widen_range(block, i, <const simd*>block.arguments[i] + k * INTERLEAVED)
 
 
 cdef void interpret(Block* block, simd* terms) noexcept nogil:

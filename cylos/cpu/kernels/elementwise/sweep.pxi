@@ -29,13 +29,19 @@ cdef inline void evaluate(
     outputs[HESSIAN_TERM] = nan_if_nan(outputs[GRAD_TERMS], outputs[HESSIAN_TERM])
 
 
-cdef inline void widen_range(const simd* values, simd* extremes) noexcept nogil:
+cdef inline void widen_range(const Block* block, index argument, const simd* values) noexcept nogil:
     """NaN is passed over."""
-    cdef simd lowest = extremes[0], highest = extremes[1], x
+    cdef simd* extremes = <simd*>block.extremes[argument]
+    cdef simd lowest = extremes[0], highest = extremes[1]
+    cdef simd[INTERLEAVED] x
     cdef index i
     for i in range(INTERLEAVED):
-        x = from_bits(bits_of(load_once(values + i)) & ~bits_of(extremes[2]))
-        lowest, highest = simd_at_most(lowest, x), simd_at_least(highest, x)
+        x[i] = load_once(values + i)
+    if block.bounds_magnitude[argument]:
+        for i in range(INTERLEAVED):
+            x[i] = simd_magnitude(x[i])
+    for i in range(INTERLEAVED):
+        lowest, highest = simd_at_most(lowest, x[i]), simd_at_least(highest, x[i])
     extremes[0], extremes[1] = lowest, highest
 
 
@@ -99,7 +105,7 @@ cdef inline void sweep(
                 request_registers(own.ahead[i], at)
             for i in range(BUILT_IN_ARGUMENTS):
                 if own.extremes[i] != NULL:
-                    widen_range(<const simd*>own.arguments[i] + at, <simd*>own.extremes[i])
+                    widen_range(&own, i, <const simd*>own.arguments[i] + at)
             # Written out, since a compiler would not unroll a loop over a long formula.
             evaluate(formula, &own, at, &options[0], &outputs[0])
             evaluate(formula, &own, at + 1, &options[0], &outputs[OUTPUTS])
