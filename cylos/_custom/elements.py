@@ -23,6 +23,7 @@ _SUPPORTED = (
 )
 _USE_WHERE = "compute both sides, and choose with np.where"
 _REDUCING = "return one element's loss, and let the call's `reduction` sum or average it"
+_ARITHMETIC_OF_BOOLS = ("add", "multiply", "absolute")
 _BITWISE = ("bitwise_and", "bitwise_or", "invert")
 _REDUCTIONS = ("sum", "mean", "average", "max", "min", "amax", "amin", "dot", "matmul", "norm")
 
@@ -68,9 +69,10 @@ class Element(NDArrayOperatorsMixin):
             _refuse(f"{name} with {next(iter(keywords), 'out')}=", "leave that keyword out")
         if name in _BITWISE:
             inputs = tuple(map(_as_mask, inputs))
-        # Comparisons of options are Python's own bools, whose arithmetic is that of numbers.
-        is_arithmetic = name in ("add", "multiply", "absolute") and not any(map(_varies, inputs))
-        if all(map(_is_condition, inputs)) and not is_arithmetic:
+        are_conditions = all(map(_is_condition, inputs))
+        # Comparisons of options are Python's own bools, whose arithmetic gives numbers.
+        gives_number = name in _ARITHMETIC_OF_BOOLS and not any(map(_varies, inputs))
+        if are_conditions and not (gives_number and name == "add"):
             name = OF_CONDITIONS.get(name, name)
         if name.startswith("bitwise_") or name == "invert":
             _refuse(name, "& | and ~ join bool arrays and comparisons, each in its own parentheses")
@@ -78,7 +80,8 @@ class Element(NDArrayOperatorsMixin):
             _refuse(name, _remedy_for(name))
         cost = _GAMMALN_OPERATIONS if name == "gammaln" else 1
         result = self._applying(FUNCTIONS[name], inputs, cost)
-        result._is_condition = name in COMPARISONS or name in LOGIC
+        is_logic = name in COMPARISONS or name in LOGIC or (are_conditions and name == "absolute")
+        result._is_condition = is_logic and not gives_number
         if out is None or not out._varies:
             return result
         out._value = result._value  # as in `d *= 2`, which other names for d see too
@@ -96,7 +99,7 @@ class Element(NDArrayOperatorsMixin):
     def astype(self, dtype: Any) -> "Element":
         kind = np.dtype(dtype).kind
         if kind == "b":
-            truth = self._value if self._is_condition else FUNCTIONS["truth"](self._value)
+            truth = self._value if self._is_condition else functions.where(self._value, 1.0, 0.0)
             return Element(truth, self._counter, self._varies, is_condition=True)
         if kind == "u":
             _refuse(f"astype({np.dtype(dtype)})", "its differences wrap around, so use float")

@@ -62,14 +62,12 @@ LOGIC: dict[str, Function] = {
     "logical_and": lambda a, b: where(a, where(b, 1.0, 0.0), 0.0),
     "logical_or": lambda a, b: where(a, 1.0, where(b, 1.0, 0.0)),
     "logical_not": lambda a: where(a, 0.0, 1.0),
-    "truth": lambda a: where(a, 1.0, 0.0),
 }
 # What NumPy makes of these when all of their arguments are conditions.
 OF_CONDITIONS = {
     **dict.fromkeys(["bitwise_and", "multiply", "minimum"], "logical_and"),
     **dict.fromkeys(["bitwise_or", "add", "maximum"], "logical_or"),
     "invert": "logical_not",
-    "absolute": "truth",
 }
 FUNCTIONS: dict[str, Function] = {
     "add": _operation("+"),
