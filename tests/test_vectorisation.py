@@ -16,6 +16,7 @@ ARITHMETIC = r"v?(add|sub|mul|div|sqrt|max|min|u?comi|cmp\w*|fn?m(add|sub)\d+)"
 # gradients alone are sometimes plain copies, so they are not counted on.
 HOT_LOOPS = {
     **{f"sweep_{formula.name}": 2 for formula in formulas() if formula.arguments},
+    "sweep_one_weight": 1,  # it has no derivatives, and so only its sum
     # With the functions into which they may be inlined:
     ("exponentiate", "walk_exponentials", "measure_entropy"): 3,
     ("load_logits", "find_peaks"): 2,

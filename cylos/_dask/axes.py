@@ -25,6 +25,7 @@ class Axes(NamedTuple):
     rows: Shape  # the core axis, if there is one
     uncounted: Shape  # those that a mean does not count
     mean_weights: tuple[str, ...]  # the arguments that a mean's denominator reads
+    has_signed_weights: bool  # among those, which must then be checked
     mean_count: int  # that denominator, if there are none
     results: Mapping[str, ResultAxes]
 
@@ -58,6 +59,7 @@ def find_axes(arrays: Mapping[str, Array], query: Query) -> Axes:
         after_batch(rows),
         after_batch(loss.uncounted),
         tuple(loss.mean_weights),
+        bool(loss.signed_weights),
         loss.count,
         results,
     )

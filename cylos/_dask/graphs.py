@@ -40,26 +40,29 @@ def evaluate_lazily(request: Request) -> dict[str, Array]:
     grid = choose_grid(arrays, axes, axes.rows)
     arrays |= {n: cut(a, axes.placements[n], grid) for n, a in arrays.items() if is_dask_array(a)}
     if "denominator" in arrays:
-        denominator = arrays.pop("denominator")
+        denominator, mean = arrays.pop("denominator"), None
         if is_dask_array(denominator):
             denominator = denominator.map_blocks(checked_denominator, meta=denominator)
     else:
-        denominator = _denominator_of_mean(arrays, axes, query, request.check)
+        denominator = _denominator_of_mean(arrays, axes, query)
+        mean = query._replace(results=()) if axes.has_signed_weights else None
         if query.results == ("value",) and is_dask_array(denominator):  # no block has to wait
-            total = _from_blocks(arrays, request, query._replace(reduction="sum"))["value"]
-            mean = total.map_blocks(divide, denominator.rechunk(total.chunks), meta=total)
-            return {"value": mean}
+            total = _from_blocks(arrays, request, query._replace(reduction="sum"), mean)["value"]
+            value = total.map_blocks(divide, denominator.rechunk(total.chunks), meta=total)
+            return {"value": value}
         levels = (dict(level) | {"denominator": 0} for level in query.batching.levels)
         query = query._replace(batching=Batching(tuple(tuple(level.items()) for level in levels)))
     if is_dask_array(denominator):
         arrays = {name: after(denominator, array) for name, array in arrays.items()}
     # With the denominator of the whole, the blocks' values add up to the mean.
-    return _from_blocks(arrays | {"denominator": denominator}, request, query)
+    return _from_blocks(arrays | {"denominator": denominator}, request, query, mean)
 
 
-def _from_blocks(arrays: Mapping[str, Array], request: Request, query: Query) -> dict[str, Array]:
+def _from_blocks(
+    arrays: Mapping[str, Array], request: Request, query: Query, mean: Query | None = None
+) -> dict[str, Array]:
     axes = find_axes(arrays, query)
-    task = BlockTask(query, request.options, request.check, axes.placements, (*arrays,), {})
+    task = BlockTask(query, request.options, request.check, axes.placements, (*arrays,), {}, mean)
     blocks = _map_over_blocks(task, arrays, axes, whole=axes.rows)
     planned = plan_loss(views_of(arrays), {}, query).allocations
     return {name: _result(blocks, name, dtype, axes) for name, dtype, *_ in planned}
@@ -79,14 +82,13 @@ def _lazy_or_in_memory(name: str, value: Any) -> Array:
     return array if array.size else np.empty(array.shape, array.dtype)
 
 
-def _denominator_of_mean(
-    arrays: Mapping[str, Array], axes: Axes, query: Query, check: bool
-) -> Array:
+def _denominator_of_mean(arrays: Mapping[str, Array], axes: Axes, query: Query) -> Array:
     """Find it now if that reads no Dask array, so that no block has to wait for it."""
     if not axes.mean_weights:
         return np.full(axes.batch, axes.mean_count, FLOAT64)
     weights = [arrays[name] for name in axes.mean_weights]
-    task = _denominator_task(arrays, axes, query, check)
+    # The blocks check instead. A failure here would spoil input's chunks, which wait for this task.
+    task = _denominator_task(arrays, axes, query, check=False)
     if any(map(is_dask_array, weights)):
         return _lazy_denominator(task, arrays, axes)
     return task(tuple(slice(0, length) for length in axes.shape), *weights)["denominator"]

@@ -24,6 +24,7 @@ class BlockTask:
     placements: Mapping[str, Placement]
     read: tuple[str, ...]  # the arguments whose chunks it is given
     unread: Mapping[str, Dtype]  # those of which it needs only the shape
+    mean: Query | None = None  # asks for the whole call's denominator, whose weights it must check
 
     def __call__(self, region: Region, *chunks: Any) -> dict[str, Array]:
         """Return the block's results by name."""
@@ -36,6 +37,9 @@ class BlockTask:
         planner = plan_loss if self.query.results else plan_denominator
         call = Call(planner, (self.query,), arrays, check=self.check)
         with serially():
+            if self.mean and self.check:
+                weighed = {name: array for name, array in arrays.items() if name != "denominator"}
+                execute(Call(plan_denominator, (self.mean,), weighed), origins=origins)
             return execute(call, self.options, origins)
 
     def _part(self, name: str, region: Region) -> Region:

@@ -50,15 +50,16 @@ def run(cupy, source, name, grid, block, values, *more, shared_mem=0):
 @pytest.fixture
 def rotate(cupy):
     def rotate(source=SOURCE, shared_mem=260):
-        return run(
-            cupy, source, "rotate", 2, 64, np.arange(128, dtype="f4"), SHIFT, shared_mem=shared_mem
-        )
+        # The pool rounds sizes up to 512 bytes. Arrays that filled those could be neighbours, and a
+        # read past the end of one would then be a valid read of the other.
+        values = np.arange(192, dtype="f4")
+        return run(cupy, source, "rotate", 3, 64, values, SHIFT, shared_mem=shared_mem)
 
     return rotate
 
 
 def test_the_sound_kernel_is_right(rotate):
-    rotated = np.roll(np.arange(128).reshape(2, 64), -2, axis=1) / 2
+    rotated = np.roll(np.arange(192).reshape(3, 64), -2, axis=1) / 2
     np.testing.assert_array_equal(rotate(), rotated.reshape(-1, 2)[:, ::-1].ravel())
 
 
@@ -70,7 +71,7 @@ def test_the_sound_kernel_is_right(rotate):
         ("__syncthreads();  // before reuse", "", "race after a (read|write)"),
         ("to[at] =", "to[i] =", "race after a write in block 1"),
         ("to[at] =", "to[at] = to[at ^ 1] +", "race"),
-        ("from[at]", "from[at + 1]", "out-of-bounds read in block 1, thread 63"),
+        ("from[at]", "from[at + 1]", "out-of-bounds read in block 2, thread 63"),
         ("to[at] =", "to[at - 1] =", "out-of-bounds write in block 0, thread 0"),
         ("= staged[i];", "= staged[64];", "unset shared memory"),
         ("= staged[i];", "= staged[65];", "out-of-bounds read"),

@@ -163,6 +163,7 @@ def test_ctc_takes_no_dask_arrays():
 def test_a_negative_weight_in_a_mean_is_named_by_its_place_in_the_whole(method, is_lazy):
     x, weight = da.ones(6, chunks=2), np.array([1.0, 1, 1, 1, -1, 1])
     loss, given = getattr(cylos.mse_loss, method), da.from_array(weight, 2) if is_lazy else weight
+    result = loss(x, 0 * x, sample_weight=given)
     with pytest.raises(ValueError, match=r"sample_weight\[4\] is -1.0.*denominator"):
-        loss(x, 0 * x, sample_weight=given).compute()
+        result.compute()
     assert np.isnan(loss(x, 0 * x, sample_weight=given, check=False).compute()).all()

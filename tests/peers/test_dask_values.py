@@ -125,7 +125,7 @@ def test_batchmean_counts_only_the_first_axis(rng, weight_shape):
     assert Computed(loss, lazy).denominator(input, target, **keywords) == rows
 
 
-@pytest.mark.parametrize("shape", [(), (5,), (4, 5), (3, 4), (3, 1, 5), (3, 4, 5)], ids=str)
+@pytest.mark.parametrize("shape", [(), (5,), (1, 4, 5), (3, 4), (3, 1, 5), (3, 4, 5)], ids=str)
 def test_a_chunk_of_var_lines_up_as_the_whole_does(rng, shape):
     input, target = rng.standard_normal((2, 3, 4, 5))
     var = np.asarray(rng.uniform(0.5, 2, shape))
@@ -146,10 +146,9 @@ def test_each_result_of_reduce_axes_has_its_own_denominator(rng, reduce_axes, re
         check_all_methods(loss, logits, labels, weight=rng.random(3), **keywords)
 
 
-def test_weights_may_sum_to_a_negative_denominator():
-    weight = np.array([1.0, -3.0])
-    value = cylos.mse_loss(da.ones(2, chunks=1), [0, 3], weight=da.from_array(weight, 1))
-    assert value.compute() == cylos.mse_loss(np.ones(2), [0, 3], weight=weight) == 5.5
+def test_signed_weights_work_with_a_given_denominator():
+    keywords = {"weight": da.from_array(np.array([1.0, -3.0]), 1), "denominator": 2}
+    assert cylos.mse_loss(da.ones(2, chunks=1), [0, 3], **keywords).compute() == -5.5
 
 
 def test_infinities_of_both_signs_add_up_without_a_warning():

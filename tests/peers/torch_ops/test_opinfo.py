@@ -22,6 +22,8 @@ def name_of(op):
 OPS = [op for op in op_db if name_of(op) in cylos.torch.__all__]
 # The samples draw these losses' targets from anywhere, and cylos refuses ones out of range.
 INTO_RANGE = {"binary_cross_entropy_with_logits": torch.sigmoid}
+# It also refuses negative weights in these losses' means.
+DIVIDING_BY_WEIGHTS = ["cross_entropy", "nll_loss"]
 
 
 def calls(op, dtype):
@@ -33,7 +35,11 @@ def calls(op, dtype):
             args[2] = args[2].detach()
         if name_of(op) == "cosine_embedding_loss":  # nor have its signs
             args[2] = args[2].detach()
-        yield args, {k: v.detach() if torch.is_tensor(v) else v for k, v in sample.kwargs.items()}
+        kwargs = {k: v.detach() if torch.is_tensor(v) else v for k, v in sample.kwargs.items()}
+        is_mean = kwargs.get("reduction", "mean") == "mean"
+        if name_of(op) in DIVIDING_BY_WEIGHTS and is_mean and kwargs.get("weight") is not None:
+            kwargs["weight"] = kwargs["weight"].abs()
+        yield args, kwargs
 
 
 def as_trained(op, function):

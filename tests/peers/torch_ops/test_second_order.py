@@ -37,7 +37,8 @@ def test_gradgradcheck_and_forward_mode(name, keywords):
 def test_forward_mode_by_every_array(name, keywords):
     tensors = [*differentiable_sample(name)]
     if LOSSES[name].broadcasts:
-        tensors[2] = tensors[2][0].detach().requires_grad_()
+        columns = tensors[2][:1] if LOSSES[name].by_row else tensors[2][0]
+        tensors[2] = columns.detach().requires_grad_()
     loss = partial(ours(name), **keywords)
     tangents = tuple(map(torch.randn_like, tensors))
     jacobians = jacrev(loss, tuple(range(len(tensors))))(*tensors)

@@ -79,7 +79,7 @@ def test_backward_through_vmap_reaches_every_array(in_dims):
 
 def test_a_weight_or_an_id_that_vmap_hides_the_gradient_of_raises():
     input, target = sample("mse_loss")
-    losses = vmap(lambda x, w: mse_loss(x, x, weight=w))(input, target.requires_grad_())
+    losses = vmap(lambda x, w: mse_loss(x, x, weight=w))(input, target.abs().requires_grad_())
     with pytest.raises(NotImplementedError, match="weight requires grad"):
         losses.sum().backward()
     losses = vmap(cross_entropy)(input, torch.zeros(3, requires_grad=True))
