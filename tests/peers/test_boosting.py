@@ -10,6 +10,7 @@ import lightgbm
 import numpy as np
 import pytest
 import xgboost
+from scipy.special import softmax
 from sklearn import datasets
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
@@ -21,6 +22,25 @@ from cylos._losses.loss import SecondOrderLoss
 from cylos._planning.batching import Batching
 from cylos.boosting import LightGBMObjective, XGBoostObjective
 from tests.support.pages import ROOT, run_page
+
+XGBOOST_VERSION = tuple(map(int, xgboost.__version__.split(".")[:2]))
+
+
+class EarlierSoftmax:
+    """XGBoost's multi:softprob before 3.5, which changed its curvature to |p - y|."""
+
+    def parts(self, scores, data):
+        is_label = np.arange(scores.shape[1]) == data.get_label()[:, None]
+        weight = data.get_weight() if data.get_weight().size else np.ones(len(scores))
+        return softmax(scores.astype(float), axis=1), is_label, weight
+
+    def __call__(self, scores, data):
+        p, is_label, weight = self.parts(scores, data)
+        return (p - is_label) * weight[:, None], 2 * p * (1 - p) * weight[:, None]
+
+    def metric(self, scores, data):
+        p, is_label, weight = self.parts(scores, data)
+        return "log_loss", np.average(-np.log(p[is_label]), weights=weight)
 
 
 @dataclass
@@ -132,7 +152,10 @@ def test_the_built_in_objectives_are_reproduced(make, train, loss, data, is_weig
     objective = make(loss)
     start = objective.starting_score(y, sample_weight=weight)
     ours = train(objective, x, y, weight, start)
-    theirs = NATIVE[make](BUILT_IN[loss][make], x, y, weight, start)
+    built_in = BUILT_IN[loss][make]
+    if (make, loss) == (XGBoostObjective, cylos.cross_entropy) and XGBOOST_VERSION >= (3, 5):
+        built_in = EarlierSoftmax()
+    theirs = NATIVE[make](built_in, x, y, weight, start)
     predictions = map(objective.inverse_link, (ours.scores, theirs.scores))
     np.testing.assert_allclose(*predictions, rtol=0, atol=1e-5)
 
