@@ -23,8 +23,11 @@ class Suite(NamedTuple):
     pins: tuple[str, ...] = ()  # beside the oldest release
 
 
-# The boosters' tests are shared. Old releases' estimators need the scikit-learn of their day.
-_BOOSTING = Suite("peers/test_boosting*.py", ("xgboost", "lightgbm"), pins=("scikit-learn==1.5.*",))
+# The boosters' tests are shared. Old releases' estimators need the scikit-learn of their day, which
+# needs the NumPy of its own.
+_BOOSTING = Suite(
+    "peers/test_boosting*.py", ("xgboost", "lightgbm"), pins=("scikit-learn==1.5.*", "numpy<2.5")
+)
 _CUDA = Suite("conformance/test_hard_cases.py", options=("--backend=cuda-on-host",))
 SUITES = {
     "jax": Suite("peers/test_jax*.py", ("optax",)),

@@ -72,12 +72,13 @@ import dask
 dask.config.set({"array.query-planning": True})  # which Dask reads once, on import
 import dask.array as da, numpy as np, cylos
 
-lazy, plain = da.ones((4, 3), chunks=2), np.ones((4, 3))
+# Random arrays are the only planned ones that the oldest Dask can make.
+lazy, plain = da.random.random((4, 3), chunks=2), np.ones((4, 3))
 for call in (
     lambda: cylos.mse_loss(lazy, lazy),
     lambda: cylos.cross_entropy.grad(plain, lazy),
     lambda: cylos.mse_loss(plain, plain, sample_weight=lazy),
-    lambda: cylos.mse_loss(plain, plain, denominator=lazy.sum()),
+    lambda: cylos.mse_loss(plain, plain, denominator=lazy),
     lambda: cylos.vmap(cylos.mse_loss).denominator(lazy, lazy),
     lambda: cylos.dice_loss.value_and_grad(lazy, plain),
     lambda: cylos.softmax(lazy),
