@@ -9,6 +9,7 @@ from cylos._arrays.conversion import Array
 
 ROWS_PER_UNIT = 16  # how many far rows make up a `min_child_weight` of 1
 _MOST_MAGNIFICATION = 2.0**80  # the boosters hold derivatives in float32
+_FIRST_ROWS = 4096
 
 
 class Booster(NamedTuple):
@@ -37,12 +38,20 @@ def gain_magnification(booster: Booster, target: Array, curvature: Array) -> Arr
     """
     if not booster.least_residual or not len(target):
         return np.ones(())
+    wanted = ROWS_PER_UNIT * booster.least_residual**2
+    # No part of the rows has a larger sum than all do, so ordinary labels need no pass each round.
+    if (_sum_of_squares(target[:_FIRST_ROWS], curvature[:_FIRST_ROWS]) >= wanted).all():
+        return np.ones(())
+    return magnification(wanted, _sum_of_squares(target, curvature))
+
+
+def _sum_of_squares(target: Array, weight: Array) -> Array:
+    """Return each output's weighted sum of squares about its mean."""
     # From a label that counts, equal labels differ by exactly 0, and large ones do not cancel.
-    origin = np.take_along_axis(target, curvature.argmax(axis=0, keepdims=True), axis=0)
+    origin = np.take_along_axis(target, weight.argmax(axis=0, keepdims=True), axis=0)
     offset = np.subtract(target, origin, dtype=np.float64)
-    weighted, total = curvature * offset, curvature.sum(axis=0, dtype=np.float64)
-    squares = np.einsum("i...,i...", weighted, offset) - weighted.sum(axis=0) ** 2 / total
-    return magnification(ROWS_PER_UNIT * booster.least_residual**2, squares)
+    weighted, total = weight * offset, weight.sum(axis=0, dtype=np.float64)
+    return np.einsum("i...,i...", weighted, offset) - weighted.sum(axis=0) ** 2 / total
 
 
 def magnified(factor: Array, grad: Array, curvature: Array) -> tuple[Array, Array]:

@@ -112,16 +112,17 @@ class Reweighted(Recipe):
         of_kink = self._slope_at(reach, target) * width / reach
         curvature = np.maximum(abs(grad), of_kink) / reach
         # Where a loss curves upwards beyond the width, the secant's step is too long.
-        np.maximum(curvature, hessian, out=curvature, where=distance > width)
+        if hessian is not None:
+            np.maximum(curvature, hessian, out=curvature, where=distance > width)
         # LightGBM counts a leaf's rows by their curvature, so exact fits must not hoard it.
         is_exact, usual = distance == 0, max(scales.typical, scales.width)
         grad[is_exact], curvature[is_exact] = 0, self._slope_at(usual, target[is_exact]) / usual
         return grad / scales.slope, curvature / scales.slope
 
-    def _unweighted(self, scores: Array, target: Array) -> tuple[Array, Array]:
+    def _unweighted(self, scores: Array, target: Array) -> tuple[Array, Array | None]:
         """Return the loss's own gradient, and its Hessian if that may exceed the secant."""
         options = {name: value for name, value in self.options.items() if name != "weight"}
-        return self.loss.grad(scores, target, reduction="sum", **options), 0.0
+        return self.loss.grad(scores, target, reduction="sum", **options), None
 
     def _slope_at(self, distance: Array, target: Array) -> Array:
         """Return the loss's steepness this far from each target, averaged over the two sides."""

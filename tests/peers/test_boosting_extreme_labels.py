@@ -129,3 +129,15 @@ def test_one_number_weighs_every_class():
     np.testing.assert_array_equal(one(y, truth), each(y, truth))
     assert one.metric(y, truth) == each.metric(y, truth)
     np.testing.assert_array_equal(one.starting_score(y), each.starting_score(y))
+
+
+@pytest.mark.parametrize("unit", [1e-8, 1])
+@pytest.mark.parametrize("first_weight", [0, 1])
+def test_the_order_of_many_rows_does_not_change_their_derivatives(unit, first_weight, rng):
+    """Sorted data begins with rows that say nothing of the labels' scale."""
+    labels = unit * np.concatenate([np.zeros(10_000), rng.standard_normal(10_000)])
+    weight = np.repeat([first_weight, 1.0], 10_000)
+    scores, objective = np.zeros_like(labels), XGBoostObjective(cylos.mse_loss)
+    forwards = np.array(objective(labels, scores, weight))
+    backwards = np.array(objective(labels[::-1], scores, weight[::-1]))
+    np.testing.assert_allclose(forwards, backwards[:, ::-1], rtol=1e-10)
