@@ -24,7 +24,9 @@ class BlockTask:
     placements: Mapping[str, Placement]
     read: tuple[str, ...]  # the arguments whose chunks it is given
     unread: Mapping[str, Dtype]  # those of which it needs only the shape
-    mean: Query | None = None  # asks for the whole call's denominator, whose weights it must check
+    # A block is given the whole mean's denominator, and so would take negative weights. If this
+    # query is set, the block first runs it to find its own denominator, which refuses them.
+    mean: Query | None = None
 
     def __call__(self, region: Region, *chunks: Any) -> dict[str, Array]:
         """Return the block's results by name."""

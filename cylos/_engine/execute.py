@@ -116,7 +116,8 @@ def prepare(backend: Backend, call: Call, operands: dict[str, Array], in_place: 
     validates = check and in_place and pipeline.validation is not None
     launchers = launchers[0 if validates else len(launchers) - len(pipeline.stages) :]
     steps = [Step(plan, launch, check) for plan, launch in launchers]
-    if in_place and len(steps) > 1:  # the earlier steps' checks then end before the last one starts
+    # A GPU reports faults only after its last checked step, which must not be the one that writes.
+    if in_place and len(steps) > 1:
         steps[-1] = steps[-1]._replace(check=False)
     return Prepared(backend, pipeline, steps)
 

@@ -120,7 +120,10 @@ def poisson_of_rate(input: Traced, target: Traced, *, eps: Traced) -> Terms:
 
 
 def _with_stirling(terms: Terms, t: Traced, deviance: Traced) -> Terms:
-    """Add Stirling's approximation of log(t!) above 1. The deviance has its t log(t) - t."""
+    """Add Stirling's approximation of log(t!) above 1.
+
+    Its t log(t) - t nearly cancels the plain loss, so the caller gives their sum as `deviance`.
+    """
     full = deviance + (0.5 * log(t) + _HALF_LOG_TWO_PI)
     by_target = terms.grads["target"] + where(t > 1, log(t) + 0.5 / t, 0)
     loss = where((t > 1) & (terms.loss != math.inf), full, terms.loss)

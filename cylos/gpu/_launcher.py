@@ -66,7 +66,10 @@ class Launcher:
     def __call__(
         self, arrays: dict[str, Array], options: Mapping[str, float], fault: int = 0
     ) -> None:
-        """An address may stand for an array. `fault` is that of Job::fault's word, if any."""
+        """Start the kernels, without waiting for them. An address may stand for an array.
+
+        `fault` is the address at which they report a bad value, or 0 if nobody will look.
+        """
         cuda = self._cupy.cuda
         # Each call takes its own working memory from the pool, so streams never share any.
         memory = [(offset, cuda.alloc(size)) for offset, size in self._memory]
