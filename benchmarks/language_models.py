@@ -23,7 +23,7 @@ from examples.language_models import Batch
 from . import torch_ports
 from .timing import in_turns
 
-SEQUENCES, LENGTH, ROUNDS = 4, 256, 3
+SEQUENCES, LENGTH, ROUNDS = 4, 256, 7
 
 
 def _logits(model: Any, batch: Batch) -> Tensor:
