@@ -1,12 +1,20 @@
-"""What only the files that earlier releases stored have a use for.
+"""What only the files that other releases stored have a use for.
 
 Format 1 is what release 0.1 wrote, and format 2 what 0.2 did. `tests/data` has a file for each
-piece here.
+piece here that serves one of them.
 """
 
 from collections.abc import Callable
 from itertools import compress
 from typing import Any, Self
+
+
+def require_known_format(kind: str, found: int, latest: int) -> None:
+    """Refuse a later release's pickle, whose state may mean something else."""
+    if found > latest:
+        raise ValueError(
+            f"the pickled {kind} has format {found}, expected at most {latest}: upgrade cylos"
+        )
 
 
 class StoredCustomLoss:

@@ -14,15 +14,9 @@ from scipy import special
 
 import cylos
 from cylos.cpu._bytecode import OPERATIONS, _assemble
+from tests.support.pickles import asymmetric
 
 X, Y = np.array([-2.0, -0.5, 0.0, 1.0, 3.0]), np.array([1.0, -0.5, 2.0, 0.0, np.nan])
-
-
-@cylos.custom_loss
-def asymmetric(input, target, *, under=3.0):
-    """Costs more below the target."""
-    d = input - target
-    return np.where(d < 0, under * d**2, d**2)
 
 
 def plain(x, y):

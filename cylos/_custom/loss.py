@@ -17,7 +17,7 @@ from cylos._declarations.options import real_number, shown
 from cylos._losses.interface import Common, Interface
 from cylos._losses.loss import SecondOrderLoss
 from cylos._planning.batching import Batching
-from cylos._stored import StoredCustomLoss
+from cylos._stored import StoredCustomLoss, require_known_format
 from cylos._tracing.program import Step
 
 _RESERVED = {*Common.__optional_keys__, "vector", "inverse_link"}
@@ -46,12 +46,16 @@ class CustomLoss(SecondOrderLoss[...], StoredCustomLoss):
     _formula: CustomFormula
 
     def _by_name(self) -> tuple[Any, ...]:
-        """Copies come this way too."""
+        """Return the traced program, which is what both a pickle and a copy hold."""
         plain = self._state._asdict() | {"steps": [*map(tuple, self._state.steps)]}
         return _from_pickle, (_PICKLE_FORMAT, plain)
 
     def _shown(self) -> str:
         return f"cylos.custom_loss({self.__name__})"
+
+    def _stand_in(self) -> "CustomLoss":
+        """Return an equal loss for a framework's caches, which would keep this one alive."""
+        return _new_loss(self._state)
 
 
 # By the text of their states, in which NaN equals itself and the two zeros differ.
@@ -98,11 +102,7 @@ def custom_loss(function: Callable[..., Any]) -> SecondOrderLoss[...]:
 
 
 def _from_pickle(format: int, plain: dict[str, Any]) -> CustomLoss:
-    if format > _PICKLE_FORMAT:
-        raise ValueError(
-            f"the pickled loss has format {format}, "
-            f"expected at most {_PICKLE_FORMAT}: upgrade cylos"
-        )
+    require_known_format("loss", format, _PICKLE_FORMAT)
     return _loss_for(State(**plain)._replace(steps=(*map(Step._make, plain["steps"]),)))
 
 
@@ -114,10 +114,10 @@ _from_pickle.__qualname__ = "custom_loss._from_pickle"
 
 def _loss_for(state: State) -> CustomLoss:
     key = repr(state)
-    return _living.get(key) or _living.setdefault(key, new_custom_loss(state))
+    return _living.get(key) or _living.setdefault(key, _new_loss(state))
 
 
-def new_custom_loss(state: State) -> CustomLoss:
+def _new_loss(state: State) -> CustomLoss:
     formula = formula_for(state.arrays, state.options, state.steps)
     extents = [Extent.SAME] * 2 + [Extent.BROADCAST] * (len(state.arrays) - 2)
     # Of other numbers than 0 and 1, NumPy's & | and ~ would work on the bits.

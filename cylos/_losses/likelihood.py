@@ -19,6 +19,7 @@ from cylos._declarations.operator import (
 from cylos._declarations.options import finite, finite_non_negative, flag
 from cylos._losses.interface import Common, Scaling
 from cylos._losses.loss import define_loss
+from cylos._tracing.gamma import HALF_LOG_TWO_PI
 from cylos._tracing.primitives import (
     at_least,
     exp,
@@ -32,8 +33,6 @@ from cylos._tracing.primitives import (
     where,
 )
 from cylos._tracing.program import Real, Traced
-
-_HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 
 
 def _unless_infinite(dominant: Traced, target: Traced, loss: Real) -> Traced:
@@ -124,7 +123,7 @@ def _with_stirling(terms: Terms, t: Traced, deviance: Traced) -> Terms:
 
     Its t log(t) - t nearly cancels the plain loss, so the caller gives their sum as `deviance`.
     """
-    full = deviance + (0.5 * log(t) + _HALF_LOG_TWO_PI)
+    full = deviance + (0.5 * log(t) + HALF_LOG_TWO_PI)
     by_target = terms.grads["target"] + where(t > 1, log(t) + 0.5 / t, 0)
     loss = where((t > 1) & (terms.loss != math.inf), full, terms.loss)
     return Terms(loss, {**terms.grads, "target": by_target}, terms.hessian)
@@ -318,4 +317,4 @@ def gaussian_nll_loss(
     >>> cylos.gaussian_nll_loss.value_and_grad([1.0, 3.0], [1.0, 1.0], 1.0)
     (np.float64(1.0), (array([0., 1.]), array(-0.5)))
     """
-    return Selection(gaussian, {"eps": eps, "constant": _HALF_LOG_TWO_PI * full})
+    return Selection(gaussian, {"eps": eps, "constant": HALF_LOG_TWO_PI * full})

@@ -153,7 +153,10 @@ class Alignment:
         return f"a whole class id in [0, {self.classes})"
 
     def _per_row(self, view: View) -> View:
-        """If it could also be each column's, it would change its meaning for a square batch."""
+        """Line up an array of one axis fewer with the rows, and never with the columns.
+
+        Taking whichever fits would change its meaning whenever a batch happens to be square.
+        """
         name, rows = view.name, self.shape[:-1]
         if view.shape == rows:
             return view.along(range(len(rows)), self.shape)

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from cylos._tracing.primitives import log, log_gamma_near_two, nearest_whole, times, where
 from cylos._tracing.program import Real, Traced
 
+HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
+
 # From here on, the asymptotic series are exact to float64 with B(2) to B(14).
 ASYMPTOTIC = 10
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
@@ -57,7 +59,7 @@ def log_gamma_of_positive(x: Traced) -> Traced:
 def log_factorial_excess(x: Traced) -> Traced:
     """log(x!) - (x log x - x), for x >= 0. It grows only as log(2 pi x) / 2."""
     small = log_gamma_of_positive(x + 1) - times(x, log(x) - 1)
-    large = 0.5 * log(x) + (math.log(2 * math.pi) / 2 + stirling_remainder(1 / x))
+    large = 0.5 * log(x) + (HALF_LOG_TWO_PI + stirling_remainder(1 / x))
     return where(x < ASYMPTOTIC, small, large)
 
 

@@ -12,6 +12,7 @@ from cylos._arrays.conversion import Array, real_array
 from cylos._custom.loss import CustomLoss
 from cylos._declarations.options import shown
 from cylos._losses.loss import Loss
+from cylos._stored import require_known_format
 from cylos.boosting._boosters import LIGHTGBM, XGBOOST, Booster
 from cylos.boosting._catalogue import choose_recipe, plain_options
 from cylos.boosting._samples import float_array, require, row_weights
@@ -90,11 +91,7 @@ class Objective(ABC):
         return {"format": _PICKLE_FORMAT, "loss": loss, "options": self._keywords()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] > _PICKLE_FORMAT:
-            raise ValueError(
-                f"the pickled objective has format {state['format']}, "
-                f"expected at most {_PICKLE_FORMAT}: upgrade cylos"
-            )
+        require_known_format("objective", state["format"], _PICKLE_FORMAT)
         loss = getattr(cylos, state["loss"]) if isinstance(state["loss"], str) else state["loss"]
         Objective.__init__(self, loss, **state["options"])
 

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 
 from cylos._arrays.conversion import stand_in
 from cylos._arrays.views import views_of
+from cylos._custom.loss import CustomLoss
 from cylos._declarations.options import optional_axes
-from cylos._losses.loss import LOSSES, Loss, SecondOrderLoss, unbatched_loss
-from cylos._planning.batching import Batching
+from cylos._losses.loss import Loss, unbatched_loss
 from cylos._planning.reductions import Query, Reduction
 from cylos.jax._autodiff import evaluate
 from cylos.jax._callbacks import Static, as_bits
@@ -47,15 +47,16 @@ class _Function:
             # JAX keeps what it has compiled for as long as the function lives, so each loss has a
             # function of its own.
             jitted = jax.jit(partial(evaluate), static_argnums=0, inline=True)
-            _compiled[loss] = _detached(loss), jitted
-        self._detached, self._evaluate = _compiled[loss]
+            # JAX's caches also keep a callback, and all that it refers to, after its last use.
+            _compiled[loss] = loss._stand_in() if isinstance(loss, CustomLoss) else loss, jitted
+        self._stand_in, self._evaluate = _compiled[loss]
 
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
         try:
             given = self.__signature__.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise TypeError(f"{self.__name__}() {error}") from None
-        loss, arrays, numbers, options = self._detached, {}, {}, {}
+        loss, arrays, numbers, options = self._stand_in, {}, {}, {}
         for name, value in given.items():
             if name in loss._array_names:
                 if value is not None or name in loss._interface.positional:
@@ -92,14 +93,6 @@ class _Function:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return wrap, (self._loss,)
-
-
-def _detached(loss: Loss[...]) -> Loss[...]:
-    """Return a loss that computes the same, and does not refer to a custom one.
-
-    JAX's caches keep a callback, and all that it refers to, long after its last use.
-    """
-    return loss if loss in LOSSES.values() else SecondOrderLoss(loss._interface, Batching())
 
 
 def _kept_axes(query: Query, blanks: dict[str, Any]) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cylos._custom.loss import CustomLoss, new_custom_loss
+from cylos._custom.loss import CustomLoss
 from cylos._losses.loss import Loss, unbatched_loss
 from cylos.torch import _autograd, _functional, _operators
 from cylos.torch._catalogue import CATALOGUE, Entry
@@ -22,7 +22,7 @@ def wrap(loss: Loss[...]) -> Callable[..., Tensor]:
     if not isinstance(loss, CustomLoss):
         function: Callable[..., Tensor] = getattr(_functional, loss.__name__)
         return function
-    entry = Entry(new_custom_loss(loss._state))  # a stand-in, since the catalogue keeps it for good
+    entry = Entry(loss._stand_in())  # the catalogue keeps it for good
     if CATALOGUE.setdefault(entry.name, entry) is entry:  # else an equal loss has the operators
         _operators.define_for(entry)
         _autograd.register_for(entry)

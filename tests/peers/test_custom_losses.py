@@ -15,7 +15,7 @@ import cylos
 import cylos.torch
 from cylos.boosting import LightGBMObjective, XGBoostObjective
 from examples import own_loss
-from tests.test_custom_loss import asymmetric
+from tests.support.pickles import asymmetric
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # the compiler's imports
 

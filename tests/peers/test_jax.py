@@ -14,7 +14,7 @@ import cylos.jax
 from benchmarks.catalogue import LOSSES
 from benchmarks.jax_ports import UNREDUCED
 from tests.support.pages import run_page
-from tests.test_custom_loss import asymmetric
+from tests.support.pickles import asymmetric
 
 TRANSFORMS = {
     "plain": lambda f: lambda *a: f(*(x[0, 0] for x in a)),

@@ -13,7 +13,7 @@ import pytest
 import cylos
 import cylos.jax
 from tests.peers.test_jax import assert_close, float32_sample
-from tests.test_custom_loss import asymmetric
+from tests.support.pickles import asymmetric
 
 X, T = np.float32([[0, 2, 1], [3, 1, -1]]), np.float32([[1, 1, 1], [0, 2, 0]])
 

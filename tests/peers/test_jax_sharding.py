@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 import cylos
 import cylos.jax
 from tests.peers.test_jax import assert_close, float32_sample
-from tests.test_custom_loss import asymmetric
+from tests.support.pickles import asymmetric
 
 # JAX starts at its first array, and every pytest process imports this before it runs any test.
 # The other tests go on using the first device alone.

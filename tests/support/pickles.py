@@ -18,6 +18,7 @@ def released(format, kind):
 
 @cylos.custom_loss
 def asymmetric(input, target, *, under=3.0):
+    """Costs more below the target."""
     d = input - target
     return np.where(d < 0, under * d**2, d**2)
 

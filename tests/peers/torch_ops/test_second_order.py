@@ -10,7 +10,7 @@ from torch.nn import functional
 import cylos.torch
 from benchmarks.catalogue import LOSSES
 from tests.peers.torch_ops.support import assert_same, differentiable_sample, ours, sample
-from tests.test_custom_loss import asymmetric
+from tests.support.pickles import asymmetric
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*torch.jit.script", "ignore:reduction. 'mean' divides"
