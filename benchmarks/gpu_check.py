@@ -1,149 +1,185 @@
-"""Build cylos, and time, tune and test it on this machine's GPU. Needs no network.
+"""Time, test and tune cylos on this machine's GPU, in one run that needs no network.
 
-    python benchmarks/gpu_check.py
+    python benchmarks/gpu_check.py [--modules FOLDER]
 
-Needs CuPy, PyTorch, Cython, setuptools, pytest, Hypothesis, mpmath and ml_dtypes.
-Liger-Kernel is timed too, if it is installed.
-What fails or runs out of time is reported, and the rest goes on.
+What fails or runs out of time is reported, and the rest goes on. docs/gpu.md says more.
 """
 
 import argparse
+import json
 import os
+import re
+import shutil
+import signal
 import subprocess
 import sys
+import sysconfig
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from benchmarks.deadlines import Worker  # noqa: E402
 
-NEEDED = ["cupy", "torch", "Cython", "setuptools", "pytest", "hypothesis", "mpmath", "ml_dtypes"]
-WORKERS = min(os.cpu_count() or 1, 16)  # each takes a CUDA context
-SECONDS_FOR_A_ROW = 60
-STAGES = ["timings", "tuning", "tests"]
+NEEDED = ["cupy", "torch", "transformers", "pytest", "xdist", "hypothesis", "mpmath", "ml_dtypes"]
+WORKERS = min(os.cpu_count() or 1, 16)  # Each takes a CUDA context.
+HEAVY_WORKERS = 4  # as many as the device has memory for
+SECONDS_FOR_A_JOB = 90
+SHARES = {"timings": 5, "tests": 4}  # of the time, for each stage
+TESTS = {
+    "real GPU": [
+        *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/gpu/test_real_gpu*")),
+        "tests/gpu/test_graphs.py",
+    ],
+    "every regime": ["tests/conformance", "-k", "not real_limits"],
+    "real limits": ["tests/conformance", "-k", "real_limits"],
+}
 
-Line = tuple[str, bool]  # of the report, and whether it tells of a success
-
-
-def fill_kernel_cache() -> str:
-    """Otherwise each process of tests would compile every kernel for itself."""
-    import cupy
-
-    from cylos.gpu._source import ENTRY
-    from tests.support.gpu_kernels import every_kernel
-
-    kernels = [cupy.RawKernel(kernel.source, ENTRY, kernel.options) for kernel in every_kernel()]
-    with ThreadPoolExecutor(WORKERS) as pool:  # NVRTC runs without the GIL
-        list(pool.map(cupy.RawKernel.compile, kernels))
-    return f"{len(kernels)} compiled"
+Result = tuple[str, str, Any]  # the part of the results that it belongs to, its name, and itself
 
 
-def run_tests(selection: list[str], deadline: float) -> Line:
-    command = [sys.executable, "-m", "pytest", "-q", "--backend=cuda", "--tb=short", "--maxfail=3"]
-    command += ["-p", "no:cacheprovider", "-W", "default", *selection]
-    label, seconds = f"- `{' '.join(selection)}`", max(deadline - time.monotonic(), 0)
-    try:
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=seconds)
-    except subprocess.TimeoutExpired as late:
-        return f"{label}: out of time, after `{(late.stdout or b'').decode().strip()}`", False
-    if done.returncode:
-        return f"{label}:\n\n```\n{done.stdout}{done.stderr}```\n", False
-    return f"{label}: {done.stdout.splitlines()[-1]}", True
+class Job(NamedTuple):
+    part: str
+    name: str
+    compile: Callable[[], Any]
+    time: Callable[[], Any]
+    is_heavy: bool = False
 
 
-def tests(deadline: float) -> Iterator[Line]:
-    files = [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("tests/conformance/test_*"))]
-    selections = [
-        [f"tests/gpu/test_{name}.py"] for name in ("real_gpu", "real_gpu_torch", "graphs")
-    ]
-    selections += [[file, "-k", k] for k in ("not low_limits", "low_limits") for file in files]
-    yield "\nTests on the device:\n", True
-    with Worker() as worker:
-        text, succeeded = worker.attempt(fill_kernel_cache, seconds=deadline - time.monotonic())
-    yield f"- Kernels: {text}", succeeded
-    with ThreadPoolExecutor(WORKERS) as pool:
-        for run in as_completed([pool.submit(run_tests, s, deadline) for s in selections]):
-            yield run.result()
-
-
-def table(heading: str, cells: Callable[..., str], deadline: float) -> Iterator[Line]:
-    from benchmarks.gpu_timing import CASES
-
-    yield f"\n| case | {heading} |\n|---|{'--:|' * len(heading.split('|'))}", True
-    with Worker() as worker:
-        for case in CASES:
-            seconds = min(SECONDS_FOR_A_ROW, deadline - time.monotonic())
-            text, succeeded = worker.attempt(cells, case, seconds=seconds)
-            yield f"| {case.name} | {text} |", succeeded
-
-
-def tuning(deadline: float) -> Iterator[Line]:
-    from benchmarks.gpu_tuning import SWEEPS, best_of
-    from cylos.gpu._grid import Limits
-
-    yield (
-        "\n| threshold | time with each value: geometric mean (range) | best |\n|---|---|--:|",
-        True,
+def provide_modules(prebuilt: Path | None) -> None:
+    """The CPU's kernels are only the tests' reference here, so one SIMD level will do."""
+    if prebuilt:
+        suffix = sysconfig.get_config_var("EXT_SUFFIX")
+        if not (modules := list(prebuilt.rglob(f"*{suffix}"))):
+            sys.exit(f"{prebuilt} has no modules for this Python, whose names end in {suffix}")
+        for module in modules:
+            shutil.copy(module, ROOT / "cylos")
+    importing = subprocess.run(
+        [sys.executable, "-c", "import cylos"], cwd=ROOT, capture_output=True
     )
-    limits = Limits()
-    with Worker() as worker:
-        for sweep in SWEEPS:
-            seconds = min(SECONDS_FOR_A_ROW, deadline - time.monotonic())
-            found, succeeded = worker.attempt(best_of, sweep, limits, seconds=seconds)
-            cells, limits = found if succeeded else (found, limits)
-            yield f"| {sweep.threshold} | {cells} |", succeeded
-    yield f"\nThe best found: `{limits}`", True
+    if importing.returncode:
+        build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+        chosen = {"CYLOS_MODULES": "_runtime _kernels_baseline _formulas_baseline"}
+        subprocess.run(build, cwd=ROOT, env=os.environ | chosen, check=True)
 
 
-def report(stages: list[str], deadline: float) -> Iterator[Line]:
-    """The surest results come first. Each part may take its share of the time that is left."""
-    from benchmarks import gpu_launch, gpu_timing
+def timings(arguments: argparse.Namespace, deadline: float) -> Iterator[Result]:
+    from benchmarks import gpu_timing, gpu_tuning
+    from benchmarks.gpu_cases import Data
+    from benchmarks.gpu_contenders import NAMES, is_heavy
 
-    with Worker() as worker:
-        yield worker.attempt(gpu_timing.description, seconds=SECONDS_FOR_A_ROW)
-        if "timings" in stages:
-            text, succeeded = worker.attempt(gpu_launch.table, seconds=SECONDS_FOR_A_ROW)
-            yield f"\n{text}", succeeded
-    beside_eager = "cylos | PyTorch | copy | GB/s | of the copy's bandwidth"
-    beside_compiled = "cylos | torch.compile | Liger-Kernel"
-    parts = [
-        ("timings", 2, partial(table, beside_eager, gpu_timing.against_eager)),
-        ("tuning", 3, tuning),
-        ("tests", 4, tests),
-        ("timings", 3, partial(table, beside_compiled, gpu_timing.against_compiled)),
+    def job(part: str, name: str, *functions: Callable[..., Any]) -> Job:
+        compiling, timing = (partial(f, name, Data(arguments.dry_run)) for f in functions)
+        return Job(part, name, compiling, timing, is_heavy(name))
+
+    jobs = [job("cases", n, gpu_timing.compile_case, gpu_timing.time_case) for n in NAMES]
+    jobs += [
+        job("tuning", name, gpu_tuning.compile_sweep, gpu_tuning.time_sweep)
+        for name in gpu_tuning.SWEEPS
     ]
-    parts = [part for part in parts if part[0] in stages]
-    for i, (_, share, lines) in enumerate(parts):
-        now, shares_left = time.monotonic(), sum(part[1] for part in parts[i:])
-        yield from lines(now + (deadline - now) * share / shares_left)
+    jobs = [each for each in jobs if re.search(arguments.match, each.name)]
+    describe = partial(gpu_timing.description, Data(arguments.dry_run))
+    jobs.insert(0, Job("machine", "description", describe, describe))
+    yield from side_by_side(jobs, deadline)
+
+
+def side_by_side(jobs: Sequence[Job], deadline: float) -> Iterator[Result]:
+    """Compile the jobs in many processes at once, and then have each time its own, in turn."""
+    # The threads take their jobs from these two iterators.
+    heavy, light = (iter([job for job in jobs if job.is_heavy == kind]) for kind in (True, False))
+    halfway = (time.monotonic() + deadline) / 2
+    owners: dict[Job, Worker] = {}
+
+    def attempt(worker: Worker, function: Callable[[], Any]) -> tuple[Any, bool]:
+        return worker.attempt(function, seconds=min(SECONDS_FOR_A_JOB, deadline - time.monotonic()))
+
+    def compile_some(position: int, worker: Worker) -> None:
+        for job in chain(heavy, light) if position < HEAVY_WORKERS else light:
+            if time.monotonic() < halfway:
+                owners[job] = worker
+                attempt(worker, job.compile)
+
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Worker()) for _ in range(WORKERS)]
+        with ThreadPoolExecutor(WORKERS) as pool:
+            list(pool.map(compile_some, range(WORKERS), workers))
+        # Those that found no time to compile come last, since they will take longest.
+        for job in sorted(jobs, key=lambda job: (job not in owners, job.part == "tuning")):
+            found, succeeded = attempt(owners.get(job, workers[0]), job.time)
+            yield job.part, job.name, found if succeeded else {"failure": found}
+
+
+def tests(arguments: argparse.Namespace, deadline: float) -> Iterator[Result]:
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--backend=cuda",
+        "--tb=short",
+        "-W",
+        "default",
+    ]
+    command += ["--collect-only"] if arguments.dry_run else ["-n", str(WORKERS)]
+    with arguments.json.with_suffix(".log").open("w") as log:
+        for name, selection in TESTS.items():
+            if (seconds := deadline - time.monotonic()) <= 0:
+                yield "tests", name, {"failure": "out of time"}
+                continue
+            process = subprocess.Popen(
+                [*command, *selection], cwd=ROOT, stdout=subprocess.PIPE, text=True
+            )
+            try:
+                output, _ = process.communicate(timeout=seconds)
+            except subprocess.TimeoutExpired:
+                process.send_signal(signal.SIGINT)  # It still reports on the tests that have run.
+                output, _ = process.communicate()
+            print(output, file=log, flush=True)
+            summary = output.strip().rpartition("\n")[2]
+            yield "tests", name, {"failure" if process.returncode else "passed": summary}
+
+
+def failures_in(found: Any) -> Iterator[str]:
+    for key, value in found.items() if isinstance(found, dict) else ():
+        yield from [value] if key == "failure" else (f"{key}: {f}" for f in failures_in(value))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=STAGES)
-    parser.add_argument("--seconds", type=float, default=470, help="for it all, with the build")
-    parser.add_argument("--table", type=Path, default=ROOT / "build/gpu_check.md")
+    parser.add_argument("--modules", type=Path, help="a folder of compiled modules for this Python")
+    parser.add_argument("--only", choices=SHARES)
+    parser.add_argument(
+        "--match", default="", help="a pattern for the cases and thresholds to time"
+    )
+    parser.add_argument("--seconds", type=float, default=540, help="for it all, with any build")
+    parser.add_argument("--json", type=Path, default=ROOT / "build/gpu_check.json")
+    parser.add_argument("--dry-run", action="store_true", help="on small tensors, without a GPU")
     arguments = parser.parse_args()
     deadline = time.monotonic() + arguments.seconds
     if missing := [name for name in NEEDED if find_spec(name) is None]:
         sys.exit(f"these packages are needed and not installed: {', '.join(missing)}")
+    provide_modules(arguments.modules)
+    # The processes already fill the cores, and nothing that is timed on a GPU uses these threads.
+    os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
-    build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
-    subprocess.run(build, cwd=ROOT, check=True)
-    stages, failures = [arguments.only] if arguments.only else STAGES, 0
-    arguments.table.parent.mkdir(parents=True, exist_ok=True)
-    with arguments.table.open("w") as file:
-        for line, succeeded in report(stages, deadline):
-            failures += not succeeded
-            for stream in sys.stdout, file:
-                print(line, file=stream, flush=True)
-    sys.exit(f"{failures} parts failed or ran out of time" if failures else 0)
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    stages, results = [arguments.only] if arguments.only else [*SHARES], {}
+    for i, stage in enumerate(stages):
+        now, share = time.monotonic(), SHARES[stage] / sum(map(SHARES.get, stages[i:]))
+        run = timings if stage == "timings" else tests
+        for part, name, found in run(arguments, now + (deadline - now) * share):
+            results.setdefault(part, {})[name] = found
+            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+            print(f"{deadline - time.monotonic():4.0f} s left: {name}", flush=True)
+    sys.exit("\n".join(failures_in(results)) or None)
 
 
 if __name__ == "__main__":

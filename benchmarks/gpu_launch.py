@@ -66,10 +66,6 @@ def rows(device: str) -> list[tables.Row]:
     return [["Call", *(f"{m}x{n}" for m, n in SHAPES)], *zip(calls, *columns, strict=True)]
 
 
-def table() -> str:
-    return "\n".join(tables.lines(rows("cuda")))
-
-
 def main() -> None:
     parser = tables.parser_for(__doc__)
     parser.add_argument("--without-gpu", action="store_true")

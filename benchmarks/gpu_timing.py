@@ -1,168 +1,157 @@
-"""The cells of gpu_check.py's tables. CuPy and PyTorch are imported by the process that times."""
+"""Checking and timing one case's contenders. Each of gpu_check.py's processes runs these."""
 
+import gc
 import hashlib
-import statistics
-from collections.abc import Callable
-from importlib.util import find_spec
-from itertools import pairwise
+import math
+import time
+import traceback
+from collections.abc import Sequence
+from functools import partial
+from importlib import metadata
 from typing import Any
+from unittest.mock import create_autospec
 
-import cylos
+import numpy as np
+import torch
+
 from cylos._core.declarations.formula import INLINED, formulas
 from cylos.gpu._source import FOLDER, formula_source, inlined_source
 
-from .cases import ELEMENTWISE, LOGITS, Case
-from .contenders import Call, compiled_on, eager_on
+from .gpu_cases import Data
+from .gpu_contenders import EAGER, NO_HEAD, OURS, PRODUCTS, Call, race_for
+from .timing import in_turns
 
-DEVICE = "cuda"
-ELEMENTS = 2**28
-LINEAR = "linear_cross_entropy"
-
-
-def _in_both_dtypes(*problems: tuple[str, tuple[int, ...]]) -> list[Case]:
-    return [Case(*problem, dtype) for problem in problems for dtype in ("float32", "bfloat16")]
+ROUNDS, TURN_SECONDS = 3, 0.02
+# Beyond this error, relative to the norm, a result is wrong. The key is an element's bytes.
+TOLERANCES = {2: 1e-2, 4: 1e-3}
+LIBRARIES = ["torch", "triton", "transformers", "liger_kernel", "cut-cross-entropy"]
 
 
-WIDTHS = _in_both_dtypes(
-    *(("cross_entropy", (ELEMENTS // n, n)) for n in (50257, 131072, 32768, 1000, 10))
-)
-SMALL_BATCHES = _in_both_dtypes(
-    *(("cross_entropy", s) for s in [(8, 50257), (256, 50257), (64, 1000)])
-)
-LAYERS = [Case(LINEAR, shape, "bfloat16") for shape in [(4096, 768, 50257), (4096, 4096, 131072)]]
-FORMULAS = _in_both_dtypes(
-    *((name, (ELEMENTS,)) for name in dict.fromkeys([LOGITS, "mse_loss", *ELEMENTWISE]))
-)
-# Those that matter most come first, in case the time runs out.
-CASES = [*WIDTHS, *FORMULAS[:4], *LAYERS, *SMALL_BATCHES, *FORMULAS[4:]]
+def start(data: Data) -> None:
+    """For a dry run, replace what needs a GPU with functions that only check their arguments."""
+    if data.is_dry and not hasattr(torch.cuda.synchronize, "mock"):
+        for name, result in [
+            *(("synchronize", None), ("empty_cache", None), ("reset_peak_memory_stats", None)),
+            *(("memory_allocated", 0), ("max_memory_allocated", 0), ("get_device_name", "No GPU")),
+        ]:
+            stand_in = create_autospec(getattr(torch.cuda, name), return_value=result)
+            setattr(torch.cuda, name, stand_in)
+        from tests.support.cuda_on_host.libraries import cupy_on_host
+
+        cupy_on_host()
 
 
-def description() -> str:
+def description(data: Data) -> dict[str, Any]:
+    start(data)
     import cupy
-    import torch
 
     sources = b"".join(path.read_bytes() for path in sorted(FOLDER.rglob("*.cuh")))
     sources += "".join([*map(formula_source, formulas()), *map(inlined_source, INLINED)]).encode()
-    return (
-        f"{torch.cuda.get_device_name()}, CuPy {cupy.__version__}, PyTorch {torch.__version__}, "
-        f"CUDA sources {hashlib.sha256(sources).hexdigest()[:12]}. "
-        "Milliseconds on the device for value and gradient."
-    )
+    versions = {
+        each.name: each.version for n in LIBRARIES for each in metadata.distributions(name=n)
+    }
+    return {
+        "device": torch.cuda.get_device_name(),
+        "versions": {"cupy": cupy.__version__, **versions},
+        "sources": hashlib.sha256(sources).hexdigest()[:12],
+    }
 
 
-def against_eager(case: Case) -> str:
-    import torch
-
-    tensors = tensors_for(case)
-    ours, copy = call_on(case, tensors), torch.empty_like(tensors[0])
-    times = [milliseconds(call) for call in (ours, _eager(case, tensors))]
-    cells = [f"{t:.3f}" for t in times]
-    if case.function == LINEAR:  # which arithmetic bounds
-        cells += [""] * 3
-    else:
-        copying = milliseconds(lambda: copy.copy_(tensors[0]))
-        bandwidth = (2 * copy.nbytes + tensors[1].nbytes) / times[0]
-        share = bandwidth / (2 * copy.nbytes / copying)
-        cells += [f"{copying:.3f}", f"{bandwidth / 1e6:.0f}", f"{share:.0%}"]
-    return _checked(" | ".join(cells), case, tensors, ours)
-
-
-def against_compiled(case: Case) -> str:
-    tensors = tensors_for(case)
-    # Liger-Kernel comes last, since it writes over the logits.
-    calls = call_on(case, tensors), _compiled(case, tensors), _liger(case, tensors)
-    return " | ".join(f"{milliseconds(call):.3f}" if call else "" for call in calls)
-
-
-def tensors_for(case: Case) -> list[Any]:
-    """Return its arguments. A linear case's shape is (rows, features, classes)."""
+def release() -> None:
+    """Other processes share the device's memory."""
     import cupy
-    import torch
 
-    cupy.get_default_memory_pool().free_all_blocks()
+    gc.collect()
+    gc.freeze()  # Otherwise each collection would walk all of PyTorch's objects again.
+    torch.cuda.synchronize()  # This raises if a contender has broken the context.
     torch.cuda.empty_cache()
-    dtype, rows, classes = getattr(torch, case.dtype), case.shape[0], case.shape[-1]
-    if case.function == LINEAR:
-        width = case.shape[1]
-        input, weight = (torch.randn(n, width, device=DEVICE) for n in (rows, classes))
-        first = [input.to(dtype), weight.mul_(width**-0.5).to(dtype)]
-    else:
-        first = [torch.rand(case.shape, device=DEVICE).mul_(0.9).add_(0.05).to(dtype)]
-    if case.function in ("cross_entropy", LINEAR):
-        return [*first, torch.randint(classes, (rows,), device=DEVICE)]
-    return [*first, torch.rand(case.shape, device=DEVICE).round_().to(dtype)]
+    cupy.get_default_memory_pool().free_all_blocks()
 
 
-def call_on(case: Case, tensors: list[Any]) -> Call:
-    from cylos.torch._memory import over_gpu
-
-    loss, arrays = getattr(cylos, case.function), [over_gpu(tensor) for tensor in tensors]
-    return lambda: loss.value_and_grad(*arrays, check=False)
-
-
-def _unfused_linear(input: Any, weight: Any, target: Any) -> Any:
-    from torch.nn import functional
-
-    return functional.cross_entropy(functional.linear(input, weight).float(), target)
+def compile_case(name: str, data: Data) -> None:
+    """Make each contender's first call. One that fails will do so again when it is timed."""
+    start(data)
+    for who, call in race_for(name, data).contenders.items():
+        if who not in (EAGER, PRODUCTS, NO_HEAD):
+            _attempt(call)
+            torch.cuda.empty_cache()
+    call = None
+    release()
 
 
-def _by_autograd(function: Callable[..., Any], tensors: list[Any]) -> Call:
-    """All tensors but the last have gradients."""
-    import torch
-
-    leaves = [tensor.detach().requires_grad_() for tensor in tensors[:-1]]
-    return lambda: (value := function(*leaves, tensors[-1]), torch.autograd.grad(value, leaves))
-
-
-def _eager(case: Case, tensors: list[Any]) -> Call:
-    is_linear = case.function == LINEAR
-    return _by_autograd(_unfused_linear, tensors) if is_linear else eager_on(case, *tensors)
+def time_case(name: str, data: Data) -> dict[str, Any]:
+    """Return each contender's milliseconds, peak MiB and error, or else why it has none."""
+    start(data)
+    found = _results(name, data)
+    release()
+    return found
 
 
-def _compiled(case: Case, tensors: list[Any]) -> Call:
-    import torch
-
-    if case.function == LINEAR:
-        return _by_autograd(torch.compile(_unfused_linear, dynamic=False), tensors)
-    return compiled_on(case, *tensors)
-
-
-def _liger(case: Case, tensors: list[Any]) -> Call | None:
-    if case.function not in ("cross_entropy", LINEAR) or find_spec("liger_kernel") is None:
-        return None
-    from liger_kernel import transformers
-
-    if case.function == LINEAR:
-        fused = transformers.LigerFusedLinearCrossEntropyLoss()
-        return _by_autograd(lambda input, weight, target: fused(weight, input, target), tensors)
-    return _by_autograd(transformers.LigerCrossEntropyLoss(), tensors)
+def _results(name: str, data: Data) -> dict[str, Any]:
+    race = race_for(name, data)
+    wanted = race.reference() if race.reference else None
+    results = {
+        who: _attempt(partial(_first_look, who, call, wanted))
+        for who, call in race.contenders.items()
+    }
+    turns = {
+        who: partial(seconds_for, race.contenders[who], 0 if data.is_dry else TURN_SECONDS)
+        for who, result in results.items()
+        if "MiB" in result
+    }
+    for who, seconds in in_turns(turns, ROUNDS).items():
+        results[who]["ms"] = float(f"{1e3 * seconds:.4g}")
+    return {"bytes": race.least_bytes, "contenders": results}
 
 
-def _checked(cells: str, case: Case, tensors: list[Any], ours: Call) -> str:
-    import torch
-
-    value, grads = ours()
-    wanted_value, wanted = _eager(
-        case, [t.float() if t.is_floating_point() else t for t in tensors]
-    )()
-    assert abs(float(value) / wanted_value.item() - 1) <= 1e-4, f"wrong value, timed as {cells}"
-    for grad, right in zip(grads if case.function == LINEAR else [grads], wanted, strict=False):
-        error = (torch.from_dlpack(grad).ravel()[::101] - right.ravel()[::101]).abs().max()
-        assert error <= 1e-2 * right.abs().max(), f"wrong gradient, timed as {cells}"
-    return cells
+def _attempt(call: Any) -> Any:
+    try:
+        return call()
+    except Exception as error:
+        traceback.print_exc(limit=-3)
+        return {"failure": " ".join(f"{type(error).__name__}: {error}".split())[:200]}
 
 
-def milliseconds(call: Call, repeats: int = 10) -> float:
-    """Return the median time between events. CuPy and PyTorch share the default stream."""
-    import torch
+def _first_look(who: str, call: Call, wanted: Sequence[torch.Tensor] | None) -> dict[str, Any]:
+    """Return a call's peak memory, with its results', and its error."""
+    import cupy
 
-    for _ in range(2):
-        call()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    torch.cuda._sleep(10**7)  # cycles, for the host to get ahead: gpu_launch.py times its part
-    events[0].record()
-    for event in events[1:]:
-        call()
-        event.record()
-    torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in pairwise(events))
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated() + pool.total_bytes()
+    found = call()
+    peak = torch.cuda.max_memory_allocated() + pool.total_bytes() - before
+    result: dict[str, Any] = {"MiB": round(peak / 2**20)}
+    if wanted is not None and who not in (PRODUCTS, NO_HEAD):
+        tensors = [*map(_as_tensor, found)]
+        error = max(map(_error, tensors, wanted), key=lambda e: math.inf if math.isnan(e) else e)
+        result["error"] = float(f"{error:.2g}")
+        if who in OURS and not error <= TOLERANCES[min(min(t.itemsize for t in tensors), 4)]:
+            result["failure"] = "a wrong result"
+    return result
+
+
+def _as_tensor(array: Any) -> torch.Tensor:
+    if isinstance(array, np.ndarray | np.generic):  # in a dry run
+        return torch.tensor(array.astype(float)).to(getattr(torch, array.dtype.name))
+    return array if isinstance(array, torch.Tensor) else torch.from_dlpack(array)
+
+
+def _error(found: torch.Tensor, wanted: torch.Tensor) -> float:
+    difference = found.to(wanted.dtype) - wanted
+    return (torch.linalg.vector_norm(difference) / torch.linalg.vector_norm(wanted)).item()
+
+
+def seconds_for(call: Call, duration: float = TURN_SECONDS) -> float:
+    """Return the time for each call of a loop, which the slower of host and device sets."""
+
+    def loop(count: int) -> float:
+        torch.cuda.synchronize()
+        begun = time.perf_counter()
+        for _ in range(count):
+            call()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - begun) / count
+
+    return loop(math.floor(duration / loop(1)) + 1)

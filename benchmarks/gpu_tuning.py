@@ -1,8 +1,7 @@
-"""Searching for the best `Limits`, one threshold at a time."""
+"""Trying other values for each of the thresholds in `Limits`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import geometric_mean
 from typing import NamedTuple
 
 from cylos._core.calls import front
@@ -10,55 +9,62 @@ from cylos.gpu import _backend
 from cylos.gpu._grid import Limits
 
 from . import gpu_timing
-from .cases import Case
-from .gpu_timing import FORMULAS, LAYERS, SMALL_BATCHES, WIDTHS
-
-WORTHWHILE = 0.98  # of the time so far. A smaller gain may be noise.
+from .gpu_cases import CASES, Data
+from .gpu_contenders import Call, on_arrays
 
 
 class Sweep(NamedTuple):
-    threshold: str
-    values: Sequence[int]
-    cases: Sequence[Case]  # that it bears on
+    values: Sequence[int]  # besides today's
+    cases: Sequence[str]  # that it bears on
 
 
-_WIDE, _NARROW = [*WIDTHS[:6], LAYERS[0]], WIDTHS[6:]
-SWEEPS = [
-    Sweep("row_packs_per_thread", (8, 16, 24), [*_WIDE, *_NARROW[:2]]),
-    Sweep("wide_block", (128, 256, 512), _WIDE),
-    Sweep("blocks_per_cluster", (1, 4, 8), _WIDE),
-    Sweep("most_blocks", (2048, 8192, 65536), [*WIDTHS, *FORMULAS[:4]]),
-    Sweep("block", (128, 256, 512), [*_NARROW, *FORMULAS[:4]]),
-    Sweep("items_per_thread", (2, 8, 32), [*_NARROW, *FORMULAS[:4]]),
-    Sweep("busy_threads", (2**15, 2**17, 2**19), SMALL_BATCHES),
-    Sweep("shared_bytes", (2**15, 2**16, 2**20), WIDTHS[:4]),
-    Sweep("specialised_from", (2**14, 2**18, 2**24), SMALL_BATCHES),
-]
+def _cases(*patterns: str) -> list[str]:
+    return [next(name for name in CASES if pattern in name) for pattern in patterns]
 
 
-def best_of(sweep: Sweep, limits: Limits) -> tuple[str, Limits]:
-    """Return cells with each value's time as a ratio to that with `limits`, and the best limits."""
-    current = getattr(limits, sweep.threshold)
-    tried = {
-        value: replace(limits, **{sweep.threshold: value}) for value in (current, *sweep.values)
-    }
-    ratios: dict[int, list[float]] = {value: [] for value in tried}
-    for case in sweep.cases:
-        call = gpu_timing.call_on(case, gpu_timing.tensors_for(case))
-        times = {}
-        for value, candidate in tried.items():
-            _use(candidate)
-            times[value] = gpu_timing.milliseconds(call)
-            ratios[value].append(times[value] / times[current])
-    means = {value: geometric_mean(each) for value, each in ratios.items()}
-    best = min(means, key=means.__getitem__)
-    best = best if means[best] < WORTHWHILE else current
-    found = (
-        f"{v}: {means[v]:.2f} ({min(r):.2f} to {max(r):.2f})" for v, r in sorted(ratios.items())
-    )
-    return f"{', '.join(found)} | {best}", tried[best]
+_WIDE = _cases("2092x128256 bfloat16", "x32000 bfloat16", "1046x128256 float32")
+_NARROW = _cases("x1000 bfloat16", "x10 float32")
+_ELEMENTS = _cases("`mse_loss` 134217728 bfloat16", "with_logits` 134217728 float32")
+SWEEPS = {
+    "row_packs_per_thread": Sweep((8, 24), [*_WIDE, _NARROW[0]]),
+    "wide_block": Sweep((128, 512), _WIDE),
+    "blocks_per_cluster": Sweep((1, 4), _WIDE),
+    "shared_bytes": Sweep((2**15, 2**16), _WIDE),
+    "most_blocks": Sweep((2048, 65536), [*_WIDE, *_NARROW, *_ELEMENTS]),
+    "block": Sweep((128, 512), [*_NARROW, *_ELEMENTS]),
+    "items_per_thread": Sweep((2, 32), [*_NARROW, *_ELEMENTS]),
+}
 
 
-def _use(limits: Limits) -> None:
-    _backend.LIMITS = limits
-    front.forget()
+def compile_sweep(threshold: str, data: Data) -> None:
+    time_sweep(threshold, data, seconds=0)
+
+
+def time_sweep(
+    threshold: str, data: Data, seconds: float = gpu_timing.TURN_SECONDS
+) -> dict[str, dict[int, float]]:
+    """Return each case's time with each value, as a ratio to its time with today's."""
+    gpu_timing.start(data)
+    sweep, ratios = SWEEPS[threshold], {}
+    for name in sweep.cases:
+        call = on_arrays(CASES[name], CASES[name].tensors(data))
+        times = {
+            value: _seconds_with(replace(Limits(), **{threshold: value}), call, seconds)
+            for value in (*sweep.values, getattr(Limits(), threshold))
+        }
+        todays = times.popitem()[1]
+        ratios[name] = {value: round(each / todays, 2) for value, each in times.items()}
+    call = None
+    gpu_timing.release()
+    return ratios
+
+
+def _seconds_with(limits: Limits, call: Call, seconds: float) -> float:
+    todays, _backend.LIMITS = _backend.LIMITS, limits
+    try:
+        front.forget()
+        call()
+        return gpu_timing.seconds_for(call, seconds)
+    finally:
+        _backend.LIMITS = todays
+        front.forget()

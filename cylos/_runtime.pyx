@@ -1,4 +1,10 @@
-"""What the processor and the OpenMP runtime offer. Built for the baseline, so it loads anywhere."""
+"""What Python cannot ask of the processor and of other runtimes. It loads on any processor."""
+
+ctypedef int (*PendingCall)(void*) noexcept
+
+cdef extern from "Python.h" nogil:
+    int Py_IsInitialized()
+    int Py_AddPendingCall(PendingCall function, void* argument)
 
 cdef extern from "platform.h" nogil:
     bint cpu_has_avx2()
@@ -41,3 +47,35 @@ def usable_processors():
 
 def release_threads():
     openmp_release_threads()
+
+
+cdef class Kept:
+    cdef object value
+    cdef bint is_released
+
+
+cdef set all_kept = set()
+
+
+cdef int drop_released(void* unused) noexcept:
+    all_kept.difference_update([each for each in list(all_kept) if (<Kept>each).is_released])
+    return 0
+
+
+cdef void release(void* is_released) noexcept nogil:
+    # Taking the GIL here could block the caller's thread, or crash it while Python exits.
+    if Py_IsInitialized():
+        (<bint*>is_released)[0] = True
+        Py_AddPendingCall(drop_released, NULL)
+
+
+def keep_until_called(value):
+    """Keep `value` alive until C calls the function at the first address with the second.
+
+    Any thread may make that call, and the main one then drops the reference.
+    """
+    cdef Kept kept = Kept()
+    drop_released(NULL)  # The main thread may be blocked, as in joining this one.
+    kept.value = value
+    all_kept.add(kept)
+    return <size_t>&release, <size_t>&kept.is_released

@@ -9,6 +9,7 @@ import cylos
 from cylos._core.calls import front
 from cylos.cpu import _backend as cpu
 from cylos.gpu import _backend
+from cylos.gpu._source import CudaKernel
 from tests.reference import LOSSES
 from tests.support.cuda_on_host.driver import install
 from tests.support.cuda_on_host.libraries import cupy_on_host
@@ -116,6 +117,8 @@ def backend(request, monkeypatch):
     else:
         if request.param == "low_limits":
             monkeypatch.setattr(_backend, "LIMITS", LOW_LIMITS)
+            # These share a few kernels. With the real limits, each form of call has its own.
+            monkeypatch.setattr(CudaKernel, "specialised", lambda kernel, constants: kernel)
         yield OnDevice(request.getfixturevalue("cupy"))
     front.forget()
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cylos
-from benchmarks import report, tables
+from benchmarks import gpu_report, report, tables
 from tests.support.pages import PAGES, ROOT, SCRIPTS, code_blocks
 
 TEXTS = {name: getattr(cylos, name).__doc__ for name in cylos.__all__}
@@ -54,6 +54,14 @@ def test_the_catalogue_is_what_the_docstrings_say(capsys):
 def test_the_tables_of_calls_are_what_the_results_say():
     assert tables.recorded("single calls") == report.calls(headlines=True), "make charts"
     assert tables.recorded("other cases") == report.calls(headlines=False), "make charts"
+
+
+def test_the_gpus_tables_are_what_its_results_say(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["gpu_report.py"])
+    if gpu_report.RESULTS.exists():
+        gpu_report.main()
+    recorded = [found["table"] for name, (_, found) in tables.markers().items() if "GPU" in name]
+    assert "\n".join(recorded).strip() == capsys.readouterr().out.strip()
 
 
 def test_the_readmes_figures_are_what_the_tables_say():

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Hashable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
@@ -33,8 +32,6 @@ SIMD_LEVEL = _choose_level(SIMD_LEVELS, os.environ.get("CYLOS_SIMD", ""))
 _kernels = import_module(f"cylos._kernels_{SIMD_LEVEL}")
 
 _LEAST_MATRIX = 1024  # elements. A smaller one does not repay a task of its own.
-
-device = nullcontext()  # Unlike a GPU, it need not be made current.
 
 
 def layout_key(arrays: dict[str, Array]) -> Hashable:
@@ -68,8 +65,9 @@ def launcher(plan: Plan) -> Any:
 
 
 def launch(
-    stages: list[Stage], addresses: dict[str, Any], options: Mapping[str, float], caller: object
+    stages: list[Stage], addresses: dict[str, Any], options: Mapping[str, float], *_: object
 ) -> Fault | None:
+    """It needs nothing of the caller's, and returns a fault at once, since that costs no wait."""
     for plan, run, check in stages:
         if found := run(addresses, options, check):
             return Fault(plan, *found)

@@ -135,16 +135,16 @@ def _keeping(launch: Launch, operator: RowOperator, packs: int) -> Launch:
 
 
 def _threads_for_a_row(plan: Plan, limits: Limits, c_type: str, arrays: int = 1) -> int:
-    input, rows = _leader(plan), plan.groups * plan.group_size
+    """It ignores how many rows there are, so that a new batch size needs no new kernel."""
+    input = _leader(plan)
     rows_in_a_run, row_stride = input.axes[0]
     if abs(row_stride) < abs(input.class_stride) and rows_in_a_run >= WARP // 4:
         return 1  # strided classes: neighbouring threads take neighbouring rows
     packs = ceil_div(plan.classes, pack_size(c_type))
     # Each thread repeats the row's set-up, but too few would not fill a cache line together.
     to_fill_a_line = min(ceil_div(packs, 4), _PACKS_IN_A_LINE)
-    to_keep_busy = min(limits.busy_threads // max(rows, 1), packs // 2) // 2
     to_hold = ceil_div(packs * arrays, limits.row_packs_per_thread)
-    return power_of_two_from(max(to_fill_a_line, to_keep_busy, to_hold))
+    return power_of_two_from(max(to_fill_a_line, to_hold))
 
 
 def _block_for(per_row: int, limits: Limits) -> int:

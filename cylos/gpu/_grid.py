@@ -25,7 +25,6 @@ class Limits:
     items_per_thread: int = 8  # packs, or labels
     row_packs_per_thread: int = 16
     most_list_blocks: int = 512
-    specialised_from: int = 2**18  # elements. Smaller calls share kernels, and so compile less.
     # A device may allow less of these.
     blocks_per_cluster: int = 8
     shared_bytes: int = 2**20
@@ -74,7 +73,8 @@ def distribute(
     """Cut the plan's items into ranges and pieces, so that each thread meets about `items`."""
     ranges, size = (1, plan.groups) if plan.group_size == 1 else (plan.groups, plan.group_size)
     per_range = max(ceil_div(size, items), 1) * per_item  # threads, as are the others
-    per_piece = power_of_two_from(per_range) if per_range <= WARP else block * kernel.cluster
+    shares_blocks = ranges > 1 and per_range <= WARP
+    per_piece = power_of_two_from(per_range) if shares_blocks else block * kernel.cluster
     most_clusters = max(limits.most_blocks // kernel.cluster, 1)
     pieces = max(1, min(ceil_div(per_range, per_piece), most_clusters // ranges))
     blocks = ceil_div(ranges * pieces * per_piece, block)

@@ -55,7 +55,7 @@ ARGUMENT = np.dtype([("job", JOB), ("axes", (np.int64, (MAX_AXES, 2)))], align=T
 
 _FORM = (
     *("has_results", "writes_value", "is_scaled", "has_own_scales", "summed", "sums", "round"),
-    *("threads_per_item", "threads_per_piece"),
+    "threads_per_item",
 )
 
 # CuPy would spend 30 microseconds on the fields of each structure that it passes.
@@ -120,6 +120,8 @@ def constant_fields(plan: Plan, job: bytes) -> dict[str, str]:
     """Return the fields that jobs of this form share at any size, with their values in C++."""
     fields = np.frombuffer(job, ARGUMENT)[0]["job"]
     constants = {name: fields[name] for name in _FORM}
+    if fields["ranges"] == 1:  # With several, this follows their length, which may be the batch's.
+        constants["threads_per_piece"] = fields["threads_per_piece"]
     for i, role in enumerate((*plan.kernel.roles, *[""] * ROLES)[:ROLES]):
         operand, known = fields["operands"][i], ["ndim", "first_axis", "has_bounds", "dtype"]
         if planned := plan.operands.get(role):

@@ -1,6 +1,6 @@
 """Starting a plan's kernels, with as little as possible left to do for each call."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,11 +19,12 @@ from cylos.gpu._job import (
     set_double,
     set_host_scalar,
 )
-from cylos.gpu._launches import launches_for
+from cylos.gpu._launches import ADD_PIECES, launches_for
 from cylos.gpu._source import CudaKernel
 
 _Start = tuple[Any, tuple[int], tuple[int], int]  # a kernel, its grid, block and shared bytes
 _Starts = tuple[bytes, list[_Start]]  # with their job
+_Compiler = Callable[[Iterable[CudaKernel]], Mapping[CudaKernel, Any]]
 
 _FAULT = offset_of("fault")
 
@@ -44,10 +45,13 @@ class Host(Protocol):
 class Launcher:
     """Many threads may call it at once. Offsets are those of a Job's fields."""
 
-    def __init__(self, plan: Plan, limits: Limits, compiled: Callable[[CudaKernel], Any]) -> None:
+    def __init__(self, plan: Plan, limits: Limits, compiled: _Compiler) -> None:
         self._plan, self._compiled = plan, compiled
         self._launches = launches = launches_for(plan, limits)
-        self._is_large = plan.groups * plan.group_size * plan.classes >= limits.specialised_from
+        self._jobs = [job_for(plan, launch.fields) for launch in launches]
+        self.is_new = True  # until it has run
+        # These go by which of the options are 0.
+        self._kernels: dict[tuple[bool, ...], list[CudaKernel]] = {}
         self._starts: dict[tuple[bool, ...], list[_Starts]] = {}
         self._arrays = [(offset_of_operand(plan, r), view.name) for r, view in plan.views.items()]
         self._options = [(offset_of_option(i), name) for i, name in enumerate(plan.kernel.options)]
@@ -57,18 +61,29 @@ class Launcher:
         }
         self._memory = [(offset_of(field), size) for field, size in sizes.items() if size]
 
-    def _compile(self, are_zero: tuple[bool, ...]) -> list[_Starts]:
+    def _are_zero(self, options: Mapping[str, float]) -> tuple[bool, ...]:
+        return (*[options[name] == 0 for _, name in self._options],)
+
+    def kernels(self, options: Mapping[str, float]) -> list[CudaKernel]:
+        """Return each launch's kernel, and then the one that a larger batch could add."""
+        if (are_zero := self._are_zero(options)) not in self._kernels:
+            zeros = {f"options[{i}]": "0" for i, is_zero in enumerate(are_zero) if is_zero}
+            own = [
+                launch.kernel.specialised(constant_fields(self._plan, job) | zeros)
+                for launch, job in zip(self._launches, self._jobs, strict=True)
+            ]
+            self._kernels[are_zero] = [*own, ADD_PIECES]
+        return self._kernels[are_zero]
+
+    def _prepare(self, options: Mapping[str, float], are_zero: tuple[bool, ...]) -> list[_Starts]:
         """Not before the first call, since a validation may be planned and never run."""
-        zeros = {f"options[{i}]": "0" for i, is_zero in enumerate(are_zero) if is_zero}
+        kernels = self.kernels(options)
+        compiled = self._compiled(kernels)
         by_job: dict[bytes, list[_Start]] = {}  # a second stage shares that of the first
-        for launch in self._launches:
-            job, kernel = job_for(self._plan, launch.fields), launch.kernel
-            if self._is_large and kernel.files:
-                kernel = kernel._replace(
-                    constants=(*(constant_fields(self._plan, job) | zeros).items(),)
-                )
-            start = self._compiled(kernel), (launch.grid,), (launch.block,), launch.shared_bytes
+        for launch, job, kernel in zip(self._launches, self._jobs, kernels, strict=False):
+            start = compiled[kernel], (launch.grid,), (launch.block,), launch.shared_bytes
             by_job.setdefault(job, []).append(start)
+        self.is_new = False
         return self._starts.setdefault(are_zero, [*by_job.items()])
 
     def __call__(
@@ -81,8 +96,8 @@ class Launcher:
         # Each call takes working memory of its own, so that streams never share any.
         memory = [(offset, *host.working_memory(size)) for offset, size in self._memory]
         stream = host.stream()
-        are_zero = (*[options[name] == 0 for _, name in self._options],) if self._options else ()
-        for planned, starts in self._starts.get(are_zero) or self._compile(are_zero):
+        are_zero = self._are_zero(options) if self._options else ()
+        for planned, starts in self._starts.get(are_zero) or self._prepare(options, are_zero):
             job = bytearray(planned)
             set_address(job, _FAULT, fault)
             for offset, name in self._arrays:

@@ -6,7 +6,7 @@ from cylos.gpu._drivers import in_strips
 from cylos.gpu._grid import Launch, Limits, c_type_of
 from cylos.gpu._source import CudaKernel
 
-_ADD_PIECES = CudaKernel(None, (), "add_pieces(job)")
+ADD_PIECES = CudaKernel(None, (), "add_pieces(job)")
 
 
 def launches_for(plan: Plan, limits: Limits) -> list[Launch]:
@@ -16,7 +16,7 @@ def launches_for(plan: Plan, limits: Limits) -> list[Launch]:
     launches: list[Launch] = (plan.kernel.gpu or _elementwise)(plan, limits)
     for launch in launches:
         if launch.piece_sum_bytes:
-            return [*launches, Launch(_ADD_PIECES, plan.groups, limits.block, launch.fields)]
+            return [*launches, Launch(ADD_PIECES, plan.groups, limits.block, launch.fields)]
     return launches
 
 

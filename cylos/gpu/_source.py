@@ -1,5 +1,6 @@
 """The CUDA source of each kernel: constants from its declaration, files, and an entry point."""
 
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -47,6 +48,10 @@ class CudaKernel(NamedTuple):
     def formula(self) -> Formula[...] | None:
         return self.declared if isinstance(self.declared, Formula) else None
 
+    def specialised(self, constants: Mapping[str, str]) -> "CudaKernel":
+        """A kernel with no files of its own has no loops that constants would shorten."""
+        return self._replace(constants=(*constants.items(),)) if self.files else self
+
     @property
     def options(self) -> tuple[str, ...]:
         """The compiler's. A user's formula is computed as written, with each product rounded."""
@@ -55,7 +60,7 @@ class CudaKernel(NamedTuple):
 
     @property
     def source(self) -> str:
-        # An unspecialised kernel needs more registers, and its calls are too small to fill a GPU.
+        # An unspecialised kernel needs more registers.
         bounds = f"__launch_bounds__{self.bounds if self.constants else (self.bounds[0], 1)}"
         bounds += f" __cluster_dims__({self.cluster})" * (self.cluster > 1)
         entry = [

@@ -31,25 +31,27 @@ def register(entry: Entry) -> None:
     define_for(entry)
     records = {"__call__": _record_values} | ({"grad": _record_grads} if entry.has_hessian else {})
     for method, op in entry.ops.items():
-        if _private.HAS_AUTOGRAD_KERNELS:
-            _register_kernel(op, records.get(method, _record_last))
-        elif method == "__call__":
-            _register_reverse_mode(op)
-        else:
-            torch.library.register_autograd(op.op, _Last.backward, lib=LIBRARY)
+        for overload in op.overloads:
+            if _private.HAS_AUTOGRAD_KERNELS:
+                kernel = _autograd_kernel(op, records.get(method, _record_last))
+                LIBRARY.impl(overload, kernel, "Autograd", with_keyset=True)
+            elif method == "__call__":
+                _register_reverse_mode(op, overload)
+            else:
+                torch.library.register_autograd(overload, _Last.backward, lib=LIBRARY)
 
 
-def _register_kernel(op: TorchOp, record: Callable[[TorchOp, Any, Arguments], Any]) -> None:
+def _autograd_kernel(op: TorchOp, record: Callable[[TorchOp, Any, Arguments], Any]) -> Any:
     def kernel(keys: Any, *given: Any) -> Any:
         # An exported program, or an inner transform, has hidden these from the function.
         for name, tensor in op.boxes_among(given):
             require_constant(name, tensor)
         return record(op, keys, op.named(given))
 
-    LIBRARY.impl(op.op, torch.compiler.disable(kernel), "Autograd", with_keyset=True)
+    return torch.compiler.disable(kernel)
 
 
-def _register_reverse_mode(op: TorchOp) -> None:
+def _register_reverse_mode(op: TorchOp, overload: Any) -> None:
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         arguments = op.named(inputs)
         needs_grad = [tensor.requires_grad for tensor in tensors_among(arguments).values()]
@@ -60,7 +62,7 @@ def _register_reverse_mode(op: TorchOp) -> None:
         padding = [None] * len(ctx.needs_input_grad)  # for the options that come in tensors
         return (*map(grads.get, op.types), *padding)[: len(padding)]
 
-    torch.library.register_autograd(op.op, backward, setup_context=setup_context, lib=LIBRARY)
+    torch.library.register_autograd(overload, backward, setup_context=setup_context, lib=LIBRARY)
 
 
 class _Forward(NamedTuple):
@@ -73,7 +75,8 @@ class _Forward(NamedTuple):
 
 
 def _below_autograd(op: TorchOp, keys: Any, arguments: Arguments) -> Results:
-    return packed(_private.redispatch_below_autograd(op.op, keys, *op.in_order(arguments)))
+    given = op.in_order(arguments)
+    return packed(_private.redispatch_below_autograd(op.overload_for(given), keys, *given))
 
 
 def _record_values(op: TorchOp, keys: Any, arguments: Arguments) -> Any:

@@ -18,6 +18,7 @@ from torch import Tensor, fx
 from cylos.torch._arguments import Common
 from cylos.torch._backports import LinearCrossEntropyOptions
 from cylos.torch._catalogue import CATALOGUE, Entry
+from cylos.torch._memory import moved
 from cylos.torch._routing import evaluate
 from cylos.torch._source import compile_function
 
@@ -70,7 +71,7 @@ def _beside(first: Any, name: str, given: Any) -> Any:
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"{name} cannot be read, expected a list of int64: {error}") from error
     is_moved = isinstance(first, Tensor) and isinstance(given, Tensor) and given.is_cpu
-    return given.to(first.device) if is_moved else given
+    return moved(given, first.device) if is_moved else given
 
 
 def linear_cross_entropy(

@@ -9,17 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cylos._core.arrays.conversion import Array, bfloat16, cupy_module
-from cylos._core.arrays.dtypes import Dtype
+from cylos._core.arrays.conversion import bfloat16, cupy_module
 from cylos._core.arrays.views import View, view_of
 
 _HUGE_PAGE_THRESHOLD = 4 * 2**20  # NumPy's, in bytes
 
 
 @cache
-def torch_dtype(dtype: Dtype) -> torch.dtype:
-    """NumPy takes microseconds to find a dtype's name."""
-    return getattr(torch, dtype.name)  # type: ignore[no-any-return]
+def torch_dtype(dtype: Any) -> torch.dtype:
+    """Take NumPy's or PyTorch's. NumPy takes microseconds to find a dtype's name."""
+    return dtype if isinstance(dtype, torch.dtype) else getattr(torch, np.dtype(dtype).name)
 
 
 @lru_cache(maxsize=256)
@@ -37,13 +36,12 @@ def layout_of(name: str, operand: Any) -> View:
     return View(name, numpy_dtype, tuple(operand.shape), strides, tuple(range(operand.ndim)))
 
 
-def over_gpu(tensor: Tensor) -> Array:
-    """Return a CuPy array over a plain tensor's memory. Unlike DLPack, this orders no streams."""
-    cupy, storage, view = cupy_module(), tensor.untyped_storage(), layout_of("", tensor)
-    place = storage.data_ptr(), storage.nbytes(), storage, tensor.get_device()
-    offset = tensor.storage_offset() * tensor.itemsize
-    start = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(*place), offset)
-    return cupy.ndarray(view.shape, view.dtype, start, view.array_strides)
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return it on that device. Unlike `Tensor.to`, this does not wait for a GPU to take it."""
+    if tensor.is_cpu and device.type == "cuda":
+        # CUDA reads a clone at once, whereas pinned memory could change before it was read.
+        return tensor.clone().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def allocate(layout: Tensor, device: torch.device) -> Tensor:

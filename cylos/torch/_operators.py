@@ -19,9 +19,9 @@ from cylos._core.declarations.arguments import CoreAxis
 from cylos._core.declarations.kernel import grad_of
 from cylos._core.declarations.shapes import result_axes
 from cylos._core.operator import over_leading_axes
-from cylos.torch._callers import caller_of, operands_of
+from cylos.torch._callers import operands_of, with_caller
 from cylos.torch._catalogue import Arguments, Entry, tensors_among
-from cylos.torch._memory import allocate, torch_dtype
+from cylos.torch._memory import allocate, moved, torch_dtype
 from cylos.torch._options import FLOAT_TYPES, Boxed, unboxed
 from cylos.torch._stored import overload_for, stored_overloads
 from cylos.torch._support import is_wrapper
@@ -30,8 +30,6 @@ Results = tuple[Tensor, ...]
 
 LIBRARY = torch.library.Library("cylos", "FRAGMENT")
 META = torch.device("meta")
-# Unsafe, since checks wait for the device, and a linear head's memory is CuPy's.
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 
 
 class TorchOp:
@@ -54,15 +52,30 @@ class TorchOp:
         results = self._has_values * len(declaration.results) + ("vector" in keywords)
         results += self._has_grads * len(entry.differentiable)
 
-        self.op = _define(overload_for(entry.name, method), self.types | boxes, results)
+        name, schema = overload_for(entry.name, method), (self.types | boxes, results)
+        self.op = _define(name, *schema)
+        self._uncaptured = _define(f"uncaptured_{name}", *schema, torch.Tag.cudagraph_unsafe)
+        self.overloads = self.op, self._uncaptured
         kernel = torch.compiler.disable(self._kernel)
-        for backend in "CPU", "CUDA":
-            LIBRARY.impl(self.op, kernel, backend)
-        torch.library.register_fake(self.op, self._fake, lib=LIBRARY)
-        torch.library.register_vmap(self.op, self._batching_rule, lib=LIBRARY)
+        for op in self.overloads:
+            for backend in "CPU", "CUDA":
+                LIBRARY.impl(op, kernel, backend)
+            torch.library.register_fake(op, self._fake, lib=LIBRARY)
+            torch.library.register_vmap(op, self._batching_rule, lib=LIBRARY)
 
     def __call__(self, arguments: Arguments) -> Results:
-        return packed(self.op(*self.in_order(arguments)))
+        given = self.in_order(arguments)
+        return packed(self.overload_for(given)(*given))
+
+    def overload_for(self, given: Sequence[Any]) -> Any:
+        """The compiler's CUDA graphs would replay a scalar from the host with its first value.
+
+        So a call that has one beside CUDA tensors gets a twin of the op, which they leave out.
+        """
+        first = given[1]
+        if first.is_cuda and any(isinstance(a, Tensor) and a.device != first.device for a in given):
+            return self._uncaptured
+        return self.op
 
     def in_order(self, arguments: Arguments) -> list[Any]:
         boxes = {n: arguments[n].tensor for n in self._floats if type(arguments[n]) is Boxed}
@@ -123,7 +136,7 @@ class TorchOp:
         operator = over_leading_axes(self.entry.operator, (*tensors,), arguments["batch_dims"])
         call, _ = operator._parse(self._method, (), keywords)
         outs = {name: results[name] for name in call.query.results}
-        evaluate_for(caller_of(first), call._replace(outs=outs))
+        evaluate_for(*with_caller(call._replace(outs=outs), first))
         return (*results.values(),)
 
 
@@ -156,14 +169,15 @@ def define_for(entry: Entry) -> None:
         LIBRARY.impl(_define(name, types, results), kernel, "CompositeImplicitAutograd")
 
 
-def _define(name: str, types: Mapping[str, str], results: int) -> Any:
+def _define(name: str, types: Mapping[str, str], results: int, *tags: torch.Tag) -> Any:
     """Its last optional parameters have defaults, so it can gain more and keep old exports."""
     declared = [f"{type_} {parameter}" for parameter, type_ in types.items()]
     optional = takewhile(lambda type_: type_.endswith("?"), reversed([*types.values()]))
     for i, _ in enumerate(optional, 1):
         declared[-i] += "=None"
     parameters = ", ".join(declared).encode("ascii", "backslashreplace").decode().replace("\\", "_")
-    LIBRARY.define(f"{name}({parameters}) -> ({', '.join(['Tensor'] * results)})", tags=_TAGS)
+    schema = f"{name}({parameters}) -> ({', '.join(['Tensor'] * results)})"
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.cylos, packet), overload or "default")
 
@@ -191,7 +205,7 @@ def _batch_first(size: int, dims: Mapping[str, Any], tensors: Mapping[str, Tenso
         if dim is not None:
             return tensor.movedim(dim, 0)
         if tensor.ndim == 0:  # it may be on the host, which only a scalar can
-            tensor = tensor.to(device)
+            tensor = moved(tensor, device)
         return tensor.expand(size, *tensor.shape)
 
     return {name: batched(tensor, dims[name]) for name, tensor in tensors.items()}

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from cylos.torch import _functional
 from cylos.torch._arguments import converted
 from cylos.torch._functional import resolved_reduction
+from cylos.torch._memory import moved
 
 cross_entropy: Callable[..., Tensor] = vars(_functional)["cross_entropy"]
 
@@ -89,7 +90,7 @@ def causal_lm_loss(
             )
         denominator = num_items_in_batch
         if isinstance(denominator, Tensor):  # DataParallel gives it an axis of length 1
-            denominator = denominator.to(logits.device).reshape(())
+            denominator = moved(denominator, logits.device).reshape(())
 
     ignore_index = converted("ignore_index", "int", -100 if ignore_index is None else ignore_index)
     labels, sample_weight = _of_each_row(logits, labels, shift_labels, sample_weight, ignore_index)
@@ -146,7 +147,7 @@ def _of_each_row(
     rows, given = logits.shape[:-1], labels if shift_labels is None else shift_labels
     if given is None:
         raise TypeError("labels is None, expected a tensor, or else shift_labels")
-    ids = converted("labels", "Tensor", given).to(logits.device)
+    ids = moved(converted("labels", "Tensor", given), logits.device)
     if ids.numel() != rows.numel():
         raise ValueError(
             f"the labels have shape {tuple(ids.shape)}, "
@@ -174,7 +175,7 @@ def _spread(sample_weight: Tensor, labels: Tensor) -> Tensor:
             f"sample_weight has shape {tuple(sample_weight.shape)}, "
             f"expected the labels' shape, {tuple(labels.shape)}, or a leading part of it"
         )
-    return sample_weight.to(labels.device).reshape(shape).expand(labels.shape)
+    return moved(sample_weight, labels.device).reshape(shape).expand(labels.shape)
 
 
 def _refuse_beside_dtensor(extras: dict[str, Any]) -> None:

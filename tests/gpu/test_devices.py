@@ -99,6 +99,6 @@ def test_linear_cross_entropy_waits_only_to_check(cupy, driver, rng):
     cylos.linear_cross_entropy.value_and_grad(*arguments, check=False)
     assert driver.waits == waits
     cylos.linear_cross_entropy.value_and_grad(*arguments)
-    assert driver.waits == waits + 2  # for the labels, and for the number of rows that count
+    assert driver.waits == waits + 1  # for the labels and the number of rows that count
     with pytest.raises(TypeError, match="linear_weight on the host"):
         cylos.linear_cross_entropy(arguments[0], np.ones((4, 3)), arguments[2])

@@ -1,16 +1,23 @@
 """A run on a GPU is scarce, so one failure must not cost it its other results."""
 
+import json
 import os
+import subprocess
+import sys
 import time
+from argparse import Namespace
+from dataclasses import replace
 
 import pytest
 import torch
 
-from benchmarks import gpu_check, gpu_timing, gpu_tuning
+import cylos
+from benchmarks import gpu_check, gpu_contenders, gpu_report, gpu_timing, gpu_tuning
 from benchmarks.deadlines import Worker
+from benchmarks.gpu_cases import CASES, Data
+from cylos._core.calls import front
 from cylos.gpu import _backend
 from cylos.gpu._grid import Limits
-from tests.support.cuda_on_host.tensors import tensors_as_cuda
 
 PATIENCE = 120
 
@@ -34,32 +41,66 @@ def test_the_next_row_gets_a_new_process_after_a_failure(function, argument, sec
     assert process != first[0]
 
 
-def test_every_stage_reports_although_no_time_is_left(monkeypatch):
-    monkeypatch.setattr(gpu_check, "SECONDS_FOR_A_ROW", 0)
-    lines = list(gpu_check.report(gpu_check.STAGES, time.monotonic()))
-    headings = [text for text, succeeded in lines if succeeded]
-    expected = ["| PyTorch | copy", "threshold", "The best found", "Tests", "Liger"]
-    for heading, words in zip(headings, expected, strict=True):
-        assert words in heading
-    assert all("out of time" in text for text, succeeded in lines if not succeeded)
+def test_a_dry_run_gives_every_cell_of_the_tables_that_needs_no_other_library(tmp_path):
+    path = tmp_path / "results.json"
+    subprocess.run([sys.executable, gpu_check.__file__, "--dry-run", "--json", path], check=True)
+    results = json.loads(path.read_text())
+    assert list(results["cases"]) == gpu_contenders.NAMES
+    assert list(results["tuning"]) == list(gpu_tuning.SWEEPS)
+    assert list(results["tests"]) == list(gpu_check.TESTS)
+    assert "torch " in list(gpu_report.machine(results["machine"]["description"]))[1][1]
+    losses, heads, step = (
+        list(table(results["cases"]))[1:]
+        for table in (gpu_report.losses, gpu_report.heads, gpu_report.step)
+    )
+    assert sorted(row[0] for row in losses + heads) == sorted(CASES)
+    assert all(losses[0][:-1] + heads[0][:4])
+    assert [row[0] for row in step if not row[1]] == ["Liger-Kernel", "Cut Cross-Entropy"]
 
 
-@pytest.mark.parametrize("sweep", gpu_tuning.SWEEPS, ids=lambda sweep: sweep.threshold)
-def test_every_value_can_be_launched_and_the_fastest_is_chosen(driver, monkeypatch, sweep):
-    def unwritten(case):
-        logits = torch.empty(case.shape, dtype=getattr(torch, case.dtype))
-        return [logits, torch.empty(len(logits), dtype=int) if logits.ndim > 1 else logits]
+def test_every_stage_reports_although_no_time_is_left(tmp_path):
+    arguments = Namespace(dry_run=True, match="", json=tmp_path / "results.json")
+    found = [*gpu_check.timings(arguments, 0), *gpu_check.tests(arguments, 0)]
+    assert {part for part, _, _ in found} == {"machine", "cases", "tuning", "tests"}
+    assert all(result == {"failure": "out of time"} for _, _, result in found)
 
-    def milliseconds(call):
-        call()
-        return 1 + (getattr(_backend.LIMITS, sweep.threshold) != sweep.values[0])
 
-    monkeypatch.setattr(_backend, "LIMITS", _backend.LIMITS)
+def test_a_wrong_or_failing_contender_costs_no_other_its_result(cupy, monkeypatch):
+    for name in "synchronize", "reset_peak_memory_stats":
+        monkeypatch.setattr(torch.cuda, name, lambda: None)
+    monkeypatch.setattr(gpu_timing, "release", lambda: None)
+    monkeypatch.setattr(gpu_timing, "start", lambda data: None)
+    one = torch.ones(3)
+    calls = {"CuPy": lambda: [one, -one], "eager": lambda: [one, one], "cylos.torch": lambda: 1 / 0}
+    race = gpu_contenders.Race(calls, calls["eager"])
+    monkeypatch.setattr(gpu_timing, "race_for", lambda *_: race)
+    found = gpu_timing.time_case("any", Data(is_dry=True))
+    assert list(gpu_check.failures_in(found)) == [
+        "contenders: CuPy: a wrong result",
+        "contenders: cylos.torch: ZeroDivisionError: division by zero",
+    ]
+    assert found["contenders"]["eager"]["ms"] > 0
+
+
+def test_modules_for_another_python_are_refused(tmp_path):
+    (tmp_path / "_runtime.cpython-27-x86_64-linux-gnu.so").touch()
+    with pytest.raises(SystemExit, match="no modules for this Python"):
+        gpu_check.provide_modules(tmp_path)
+
+
+@pytest.mark.parametrize("threshold", gpu_tuning.SWEEPS)
+def test_every_value_that_is_tried_can_be_launched(cupy, driver, monkeypatch, threshold):
     monkeypatch.setattr(driver, "runs_kernels", False)
-    monkeypatch.setattr(gpu_timing, "tensors_for", unwritten)
-    monkeypatch.setattr(gpu_timing, "milliseconds", milliseconds)
-    sweep = sweep._replace(cases=[case for case in sweep.cases if case not in gpu_timing.LAYERS])
-    with tensors_as_cuda(0):
-        cells, best = gpu_tuning.best_of(sweep, Limits())
-    assert best == Limits(**{sweep.threshold: sweep.values[0]})
-    assert f"{sweep.values[0]}: 0.50" in cells
+    sweep = gpu_tuning.SWEEPS[threshold]
+    for case in map(CASES.get, sweep.cases):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Data, "device", "meta")
+            tensors = case.tensors(Data(is_dry=False))
+        dtypes = [str(tensor.dtype).removeprefix("torch.") for tensor in tensors]
+        arrays = [cupy.empty(t.shape, dtype) for t, dtype in zip(tensors, dtypes, strict=True)]
+        for value in sweep.values:
+            monkeypatch.setattr(_backend, "LIMITS", replace(Limits(), **{threshold: value}))
+            front.forget()
+            driver.launches.clear()
+            getattr(cylos, case.function).value_and_grad(*arrays, check=False)
+            assert driver.launches

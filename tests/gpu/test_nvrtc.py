@@ -46,7 +46,7 @@ def pytest_generate_tests(metafunc):
 def test_no_warnings_and_no_spills(cupy, driver, capability, name):
     with cupy.cuda.Device(list(DEVICES).index(capability)), driver.compiling() as results:
         cupy.RawKernel(KERNELS[name].source, ENTRY, KERNELS[name].options).compile()
-    [(cubin, log)] = results
+    [(_, cubin, log)] = results
     assert "warning" not in log
     machine_code = disassemble(cubin)
     assert f"sm_{capability}" in machine_code.text
@@ -60,7 +60,8 @@ def test_a_custom_formula_s_products_are_not_fused_with_its_sums(cupy, driver, m
         x = cupy.empty(64, np.float32)
         with driver.compiling() as results:
             cylos.custom_loss(formula)(x, x, reduction="none", check=False)
-        return len(re.findall(r"\bFFMA\b", disassemble(results[-1].cubin).text))
+        [cubin] = [result.cubin for result in results if "formula_custom" in result.source]
+        return len(re.findall(r"\bFFMA\b", disassemble(cubin).text))
 
     monkeypatch.setattr(driver, "runs_kernels", False)
     assert fused_operations(lambda a, b: a * a + b * b) == fused_operations(lambda a, b: a + b)

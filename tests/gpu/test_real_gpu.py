@@ -39,7 +39,7 @@ def test_work_goes_to_the_current_stream(cupy, entry, rng):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("classes", [10, 1000, 32768, 50257, 131072, 300_001])
-def test_kernels_for_large_calls_at_every_width(cupy, rng, classes, dtype):
+def test_large_calls_at_every_width(cupy, rng, classes, dtype):
     logits = (3 * rng.standard_normal((2**20 // classes, classes))).astype(dtype)
     labels = rng.integers(0, classes, len(logits))
     want = expected("cross_entropy", logits, labels)
@@ -48,7 +48,7 @@ def test_kernels_for_large_calls_at_every_width(cupy, rng, classes, dtype):
     want.grad.check(grad)
 
 
-def test_each_losss_kernel_for_large_calls(cupy, entry, rng):
+def test_a_large_call_of_each_loss(cupy, entry, rng):
     input, rest, want = problem(cupy, entry, rng, (2**12, 64))
     value, grad = entry.loss.value_and_grad(input, *rest, reduction="mean")
     want.value.check(value.get())

@@ -1,5 +1,8 @@
 """cylos.torch on CUDA tensors, which only a real GPU can show."""
 
+import warnings
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.nn import functional
@@ -8,6 +11,7 @@ import cylos.torch
 from tests.peers.torch_ops.support import REDUCTIONS, assert_same, ours, sample, value_and_grad
 from tests.peers.torch_ops.test_linear import TARGET, layer
 from tests.reference import LOSSES
+from tests.support.torch_calls import CALLS, ODD_HEADS, assert_near, exact_results, on_gpu, results
 
 
 def on(device, input, *rest):
@@ -28,7 +32,7 @@ def test_results_are_the_hosts_on_every_device(name, reduction):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("check", [False, True])
 def test_a_linear_layers_results_are_the_hosts(dtype, check):
-    def results(device):
+    def results_on(device):
         leaves = [leaf.detach().to(device).requires_grad_() for leaf in on_host]
         input, weight, bias = leaves
         loss = cylos.torch.linear_cross_entropy(
@@ -37,7 +41,7 @@ def test_a_linear_layers_results_are_the_hosts(dtype, check):
         return [result.cpu() for result in (loss, *torch.autograd.grad(loss, leaves))]
 
     on_host = layer(dtype=dtype)
-    torch.testing.assert_close(results("cuda"), results("cpu"))
+    torch.testing.assert_close(results_on("cuda"), results_on("cpu"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -54,7 +58,7 @@ def test_work_goes_to_pytorchs_current_stream():
     input, target = on("cuda", *sample("cross_entropy", (300, 200)))
     expected = value_and_grad(functional.cross_entropy, input, target)
     value_and_grad(cylos.torch.cross_entropy, input, target, check=False)  # compiles the kernels
-    busy, results = torch.ones(2**27, device="cuda"), []
+    busy, found = torch.ones(2**27, device="cuda"), []
     torch.cuda.synchronize()
     for _ in range(3):
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -62,11 +66,11 @@ def test_work_goes_to_pytorchs_current_stream():
             for _ in range(20):  # a kernel on any other stream would still see the NaN
                 busy.sqrt_()
             late.copy_(input.detach()).requires_grad_()
-            results.append(value_and_grad(cylos.torch.cross_entropy, late, target, check=False))
+            found.append(value_and_grad(cylos.torch.cross_entropy, late, target, check=False))
             del late
             torch.full_like(input, torch.nan)  # takes over the memory that was just freed
     torch.cuda.synchronize()
-    assert_same(results, [expected] * 3)
+    assert_same(found, [expected] * 3)
 
 
 def test_the_gradient_is_all_that_pytorch_allocates():
@@ -93,3 +97,79 @@ def test_mistakes_raise_and_leave_the_device_usable():
     with pytest.raises(TypeError, match="expected all arrays on one device"):
         cylos.torch.cross_entropy(input, target.cpu())
     assert_same(cylos.torch.cross_entropy(input, target), functional.cross_entropy(input, target))
+
+
+@pytest.mark.parametrize(("check", "most"), [(True, 1), (False, 0)])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_waits_once_at_most_and_takes_nothing_of_cupys(
+    cupy, several_chunks, name, check, most
+):
+    function, make = CALLS[name]
+    tensors = on_gpu(make())
+    with (
+        cupy.cuda.using_allocator(Mock(side_effect=MemoryError)),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            found = results(function, *tensors, check=check)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(each.message) for each in caught) <= most
+    assert_near(found, exact_results(function, *tensors))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ODD_HEADS)
+def test_a_head_takes_unusual_tensors(several_chunks, name, dtype):
+    tensors = CALLS[f"linear, {dtype}"][1]()
+    found = results(ODD_HEADS[name], *on_gpu(tensors))
+    assert_near(found, exact_results(ODD_HEADS[name], *tensors))
+
+
+def test_what_comes_from_the_host_is_copied_without_a_wait():
+    log_probs, *rest = CALLS["ctc_loss"][1]()
+    logits, labels = CALLS["causal_lm_loss"][1]()
+
+    def losses(log_probs, logits):
+        return (
+            cylos.torch.ctc_loss(log_probs, *rest, check=False),
+            cylos.torch.causal_lm_loss(logits, labels, None, torch.tensor(7), check=False),
+        )
+
+    tensors = on_gpu([log_probs, logits])
+    losses(*tensors)
+    torch.cuda._sleep(10**9)  # cycles
+    (slept := torch.cuda.Event()).record()
+    found = losses(*tensors)
+    assert not slept.query()
+    torch.testing.assert_close(found, losses(log_probs, logits), check_device=False)
+
+
+def test_a_head_that_finds_no_memory_raises_pytorchs_error():
+    """Libraries that search for a batch size catch no other."""
+    one = torch.ones((), device="cuda")
+    with pytest.raises(torch.OutOfMemoryError):
+        cylos.torch.linear_cross_entropy(
+            one.expand(4, 8), one.expand(2**36, 8), one.long().expand(4)
+        )
+
+
+def test_a_float32_head_follows_pytorchs_precision_for_products():
+    """TensorFloat-32 drops these inputs' last bits, which make all of the logits' difference."""
+    input = torch.full((256, 256), 1 + 2**-13, device="cuda")
+    input[:, 128:] = -1
+    weight, labels = torch.zeros_like(input), torch.zeros(256, dtype=int, device="cuda")
+    weight[0] = 64
+    before, found = torch.get_float32_matmul_precision(), []
+    try:
+        for precision in "highest", "high":
+            torch.set_float32_matmul_precision(precision)
+            found.append(cylos.torch.linear_cross_entropy(input, weight, labels))
+            torch.testing.assert_close(
+                found[-1], functional.cross_entropy(input @ weight.T, labels)
+            )
+    finally:
+        torch.set_float32_matmul_precision(before)
+    assert found[1] - found[0] > 0.5

@@ -5,8 +5,6 @@ import pytest
 
 import cylos
 from cylos._core.calls import prepared
-from cylos.gpu import _backend
-from cylos.gpu._grid import Limits
 from tests.reference.expected import expected
 from tests.support.cuda_on_host import sharing
 from tests.support.on_device import OnDevice
@@ -56,7 +54,6 @@ def test_options_that_python_finds_equal_are_told_apart(cupy, driver):
 
 def test_kernels_that_are_compiled_with_constants_give_the_same(cupy, driver, rng, monkeypatch):
     """Elsewhere the host runner drops the constants, so as to share builds."""
-    monkeypatch.setattr(_backend, "LIMITS", Limits(specialised_from=0))
     monkeypatch.setattr(sharing, "keeps_constants", True)
     logits, labels = rng.standard_normal((6, 40), np.float32), rng.integers(0, 40, 6)
     calls = [

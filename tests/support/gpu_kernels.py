@@ -1,4 +1,4 @@
-"""Every GPU kernel that a small call can lead to. A large call specialises one of them."""
+"""Every GPU kernel that a call can lead to, before it is specialised."""
 
 from itertools import product
 

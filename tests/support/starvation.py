@@ -43,9 +43,9 @@ class _Saboteur:
         self.steps_left -= 1
         return self.steps_left == -1
 
-    def allocate(self, new, may_be_dropped):
+    def allocate(self, new):
         huge = new._replace(dense_shape=(2**58,))
-        return self._allocate(huge if self._is_due() else new, may_be_dropped)
+        return self._allocate(huge if self._is_due() else new)
 
     def launcher(self, plan):
         return partial(self._launch, self._launcher(plan))

@@ -95,7 +95,7 @@ def device_of(array: Array) -> AbstractContextManager[object]:
 
 def stand_in(shape: Sequence[int], dtype: object, xp: Any = np) -> Array:
     """An array of which only the shape and dtype matter, and which takes no memory."""
-    return xp.broadcast_to(xp.zeros((), dtype), shape)
+    return xp.broadcast_to(xp.full((), 0, dtype), shape)
 
 
 def address_of(array: Array) -> int:

@@ -2,18 +2,20 @@
 
 import sys
 from collections.abc import Collection, Hashable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from cylos._core.arrays.conversion import Array, cupy_module
-from cylos._core.arrays.dtypes import Dtype
-from cylos._core.arrays.views import View, views_of
+from cylos._core.arrays.views import Shape, View, views_of
+from cylos._core.library import Library
 from cylos._core.plan import Allocation, public_name
-from cylos._core.products import Products
 from cylos.cpu import _backend as cpu
+from cylos.gpu._backend import Backend, backend_on
+from cylos.gpu._graphs import keep_for_graph
+from cylos.gpu._library import CupyLibrary
 
 # By the operands' names. A NumPy array stands for its own address, or on a GPU for its one value.
 Addresses = dict[str, Any]
@@ -23,6 +25,15 @@ class Caller:
     """NumPy, whose ways the other callers start from."""
 
     backend: Any = cpu
+    library = Library()
+
+    def on_device(self) -> AbstractContextManager[object]:
+        """Return a context in which the call's device is the current one."""
+        return nullcontext()
+
+    def may_wait(self) -> bool:
+        """Whether the host may read what kernels write. It may not while a graph is captured."""
+        return True
 
     def describe(self, operands: dict[str, Array]) -> tuple[Hashable, Addresses]:
         """Return a key for the operands' layouts, and their addresses.
@@ -39,35 +50,30 @@ class Caller:
         """Return their layouts in full, for planning. `outs` names the results among them."""
         return views_of(operands)
 
-    def allocate(self, new: Allocation, may_be_dropped: bool) -> tuple[Array, Any]:
+    def allocate(self, new: Allocation) -> tuple[Array, Any]:
         """Return a new array and its address."""
         array = np.empty(new.dense_shape, new.dtype)
         array = array.transpose(new.transposition) if new.transposition else array
         return array, array
 
-    def array_of(self, operand: Array) -> Array:
-        """Return a NumPy or CuPy array over the same memory."""
-        return operand
+    def zeros(self, count: int) -> tuple[Array, int]:
+        """Return that many int64 zeros, and their address if they are on a GPU."""
+        return np.zeros(count, np.int64), 0
 
-    def computing(self) -> AbstractContextManager[object]:
-        """Return a context in which such arrays may be computed with, on the caller's stream."""
-        return self.backend.device  # type: ignore[no-any-return]
-
-    def products(self, input: Array, weight: Array, dtype: Dtype, height: int) -> Products:
-        """`dtype` is the computing type, and `height` the most rows in a chunk."""
-        return Products(weight, dtype, height)
-
-
-# A graph replays the addresses that it captured, and CuPy does not tell when the graph is gone.
-_captured: list[Any] = []
+    def element(self, operand: Array, index: Shape) -> object:
+        """Return it for a message."""
+        return operand[index]
 
 
 class CupyCaller(Caller):
     """CuPy, on one GPU. It also has what `gpu._launcher.Host` asks for."""
 
-    def __init__(self, backend: Any) -> None:
-        self.backend, self._cupy = backend, cupy_module()
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.library, self._cupy = backend, CupyLibrary(backend), cupy_module()
         self.stream = self._cupy.cuda.get_current_stream
+
+    def on_device(self) -> AbstractContextManager[object]:
+        return self.backend.device  # type: ignore[no-any-return]
 
     def describe(self, operands: dict[str, Array]) -> tuple[Hashable, Addresses]:
         layouts, addresses = [], {}
@@ -98,28 +104,42 @@ class CupyCaller(Caller):
                 )
         return views_of(operands)
 
-    def allocate(self, new: Allocation, may_be_dropped: bool) -> tuple[Array, Any]:
+    def allocate(self, new: Allocation) -> tuple[Array, Any]:
         array = self._cupy.ndarray(new.dense_shape, new.dtype)
-        if may_be_dropped and self.stream().is_capturing():
-            _captured.append(array)
         return array.transpose(new.transposition) if new.transposition else array, array.data.ptr
 
     def working_memory(self, size: int) -> tuple[object, int]:
         memory = self._cupy.cuda.alloc(size)
-        if self.stream().is_capturing():
-            _captured.append(memory)
         return memory, memory.ptr
 
     def zeros(self, count: int) -> tuple[Array, int]:
         words = self._cupy.zeros(count, np.int64)
         return words, words.data.ptr
 
-    def products(self, input: Array, weight: Array, dtype: Dtype, height: int) -> Products:
-        from cylos.gpu._tensor_cores import HalfProducts, are_for_tensor_cores
 
-        if are_for_tensor_cores(input, weight):
-            return HalfProducts(weight, height)
-        return Products(weight, dtype, height)
+class CapturingCaller(CupyCaller):
+    """CuPy, for one call that is captured. The graph gets all that its kernels touch."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._kept: list[object] = []
+        with self.on_device():
+            keep_for_graph(self.stream().ptr, self._kept)
+
+    def may_wait(self) -> bool:
+        return False
+
+    def describe(self, operands: dict[str, Array]) -> tuple[Hashable, Addresses]:
+        self._kept += operands.values()
+        return super().describe(operands)
+
+    def allocate(self, new: Allocation) -> tuple[Array, Any]:
+        self._kept.append(allocated := super().allocate(new))
+        return allocated
+
+    def working_memory(self, size: int) -> tuple[object, int]:
+        self._kept.append(allocated := super().working_memory(size))
+        return allocated
 
 
 def require_one_place(places: Mapping[str, str]) -> None:
@@ -128,14 +148,7 @@ def require_one_place(places: Mapping[str, str]) -> None:
         raise TypeError(f"found {found}, expected all arrays on one device")
 
 
-NUMPY = Caller()
-
-
-@cache
-def cupy_caller(device_id: int) -> CupyCaller:
-    from cylos.gpu._backend import Backend
-
-    return CupyCaller(Backend(device_id))
+NUMPY, _cupy_caller = Caller(), cache(CupyCaller)
 
 
 def caller_of(*operands: Array) -> Caller:
@@ -143,5 +156,8 @@ def caller_of(*operands: Array) -> Caller:
     if cupy := sys.modules.get("cupy"):
         for array in operands:
             if isinstance(array, cupy.ndarray):
-                return cupy_caller(array.data.device_id)
+                backend = backend_on(device_id := array.data.device_id)
+                if cupy.cuda.get_current_stream(device_id).is_capturing():
+                    return CapturingCaller(backend)
+                return _cupy_caller(backend)
     return NUMPY

@@ -6,10 +6,11 @@ It gives up at whatever else there is to do, from converting an argument to word
 
 from typing import Any
 
-from cylos._core.calls.callers import NUMPY, cupy_caller
+from cylos._core.calls.callers import NUMPY
 from cylos._core.calls.evaluation import Returned, converted, is_in_place, overwritable, pick
 from cylos._core.calls.prepared import Cache, Call, cache, prepare
 from cylos.cpu import _backend as cpu
+from cylos.gpu._backend import backend_on
 
 # A loop may have a few calls that differ only in a number. One that changes it at every step
 # soon fills these places, and so costs a parse each time, but it displaces no other call.
@@ -25,7 +26,7 @@ def forget() -> None:
     """Drop every plan, for a change of the kernels or of their limits to take effect."""
     for each in cache, parses, replays:
         each.clear()
-    cupy_caller.cache_clear()
+    backend_on.cache_clear()
 
 
 def run(operator: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

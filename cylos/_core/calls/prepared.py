@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from cylos._core.arrays.conversion import Array
 from cylos._core.arrays.views import Shape
 from cylos._core.calls.callers import Caller
-from cylos._core.plan import Allocation, Fault, Pipeline, Stage
+from cylos._core.plan import Fault, Pipeline, Stage
 from cylos._core.planning.pipelines import plan_operator
 
 MOST_CACHED = 512
@@ -65,17 +65,6 @@ class Prepared:
             (False, False): unchecked,
             (False, True): unchecked,
         }
-        self.allocations = [(new, _may_be_dropped(new, pipeline)) for new in pipeline.allocations]
-
-
-def _may_be_dropped(new: Allocation, pipeline: Pipeline) -> bool:
-    """Whether the user never sees the array, or it is a total that a training loop may not keep."""
-    return any(
-        role not in plan.results or (role == "value" and (plan.group_size != 1 or plan.groups == 1))
-        for plan in pipeline.plans
-        for role, view in plan.views.items()
-        if view.name == new.name
-    )
 
 
 def prepare(call: Call, caller: Caller, operands: dict[str, Array]) -> tuple[Prepared, Any]:
@@ -89,15 +78,19 @@ def prepare(call: Call, caller: Caller, operands: dict[str, Array]) -> tuple[Pre
     return prepared, addresses
 
 
-def run(call: Call, caller: Caller, in_place: bool = False) -> dict[str, Array]:
-    """Return all of the call's arrays by name, with its results among them."""
-    operands, backend = {**call.arrays, **call.outs}, caller.backend
-    with backend.device:
+def run(call: Call, caller: Caller, in_place: bool = False, report: int = 0) -> dict[str, Array]:
+    """Return all of the call's arrays by name, with its results among them.
+
+    A GPU waits to raise for a bad value. Given the address of a word as `report`, it instead makes
+    that nonzero, so that one later wait can serve several calls.
+    """
+    operands = {**call.arrays, **call.outs}
+    with caller.on_device():
         prepared, addresses = prepare(call, caller, operands)
-        for new, may_be_dropped in prepared.allocations:
-            operands[new.name], addresses[new.name] = caller.allocate(new, may_be_dropped)
-        stages = prepared.stages[call.check, in_place]
-        if fault := backend.launch(stages, addresses, call.options, caller):
+        for new in prepared.pipeline.allocations:
+            operands[new.name], addresses[new.name] = caller.allocate(new)
+        stages = prepared.stages[call.check and caller.may_wait(), in_place]
+        if fault := caller.backend.launch(stages, addresses, call.options, caller, report):
             raise _error(fault, prepared.pipeline, call, caller)
     return operands
 
@@ -107,5 +100,5 @@ def _error(fault: Fault, pipeline: Pipeline, call: Call, caller: Caller) -> Valu
     name, index = plan.views[role].name, plan.index_of(role, position)
     shown = map(operator.add, call.origins[name], index) if call.origins else index
     where = f"{name}[{', '.join(map(str, shown))}]" if index else name
-    found = caller.array_of(call.arrays[name])[index]
+    found = caller.element(call.arrays[name], index)
     return ValueError(f"{where} is {found!s}, expected {pipeline.expected[name]}")

@@ -1,17 +1,10 @@
-"""Which rows of logits are computed, and how many at once.
-
-Every array that varies by row has a leading axis of length 1, so that even a single sample can be
-indexed by a chunk.
-"""
+"""How many rows of logits are computed at once, and which."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
+from math import prod
 
-import numpy as np
-
-from cylos._core.arrays import dtypes
-from cylos._core.arrays.conversion import Array, module_of
-from cylos._core.planning.alignment import label_as_read
+from cylos._core.arrays.conversion import Array
+from cylos._core.library import Library
 
 # Each chunk reads the whole weight and rewrites its gradient, so chunks should be few and tall.
 _CHUNKS = 5
@@ -23,37 +16,48 @@ Chunk = tuple[Array, ...]  # an index along each of the samples' axes
 
 class Chunks:
     def __init__(
-        self, weights: Collection[Array], itemsize: int, is_active: Array, check: bool
+        self,
+        xp: Library,
+        weights: Collection[Array],
+        itemsize: int,
+        is_needed: Array,
+        count: int | None,
     ) -> None:
-        """`weights` has each layer's, and `itemsize` is that of a logit."""
-        xp = self._xp = module_of(is_active)
-        # Leaving the masked rows out would make a GPU call wait, to learn how many there are.
-        self._mask = None if check or xp is np else is_active
-        self._rows = xp.nonzero(is_active) if self._mask is None else _all(xp, is_active.shape)
-        self.height = _height(self._rows[0].size, weights, itemsize)
+        """`weights` has each layer's, and `itemsize` is that of a logit.
+
+        `count` is how many rows are needed. If the host cannot know that, none is left out.
+        """
+        self._xp, self._mask = xp, is_needed if count is None else None
+        shape = is_needed.shape
+        if count is None or count == prod(shape):
+            rows = xp.arange(0, prod(shape))
+        else:  # This is `nonzero`, without its own wait for a GPU to count.
+            rows = xp.searchsorted(xp.cumsum(is_needed.reshape(-1), 0), xp.arange(1, count + 1))
+        self._rows = _unravelled(xp, rows, shape)
+        self.height = _height(len(rows), weights, itemsize)
 
     def __iter__(self) -> Iterator[Chunk]:
         """Yield at least one, so that a loss of no rows follows the kernel's rules too."""
-        for first in range(0, max(self._rows[0].size, 1), max(self.height, 1)):
+        for first in range(0, max(len(self._rows[0]), 1), max(self.height, 1)):
             yield tuple(index[first : first + self.height] for index in self._rows)
 
     def masked(self, chunk: Chunk, features: Array) -> Array:
         """Zero the rows that could not be left out."""
-        if self._mask is None:
-            return features
-        return self._xp.where(self._mask[chunk][:, None], features, features.dtype.type(0))
+        return features if self._mask is None else only_rows(self._xp, features, self._mask[chunk])
 
 
-def not_ignored(xp: Any, ids: Array, ignore_index: int | None) -> Array:
-    ignored = label_as_read(ignore_index, ids.dtype)
-    if ignored is None:
-        return xp.ones(ids.shape, bool)
-    return xp.not_equal(ids.astype(np.int64 if dtypes.is_integer(ids.dtype) else float), ignored)
+def only_rows(xp: Library, matrix: Array, is_kept: Array) -> Array:
+    """Return it with zeros in its other rows. CuPy's `where` widens bfloat16."""
+    return xp.astype(xp.where(is_kept[:, None], matrix, 0), matrix.dtype, copy=False)
 
 
-def _all(xp: Any, shape: tuple[int, ...]) -> Chunk:
-    indices = xp.indices(shape)
-    return tuple(indices[axis].reshape((-1,)) for axis in range(len(shape)))
+def _unravelled(xp: Library, positions: Array, shape: tuple[int, ...]) -> Chunk:
+    """A GPU library's own `unravel_index` waits for the device."""
+    indices = []
+    for length in reversed(shape[1:]):
+        indices.append(xp.remainder(positions, length or 1))
+        positions = xp.floor_divide(positions, length or 1)
+    return positions, *reversed(indices)
 
 
 def _height(rows: int, weights: Collection[Array], itemsize: int) -> int:

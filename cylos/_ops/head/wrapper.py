@@ -1,18 +1,18 @@
 """Putting a row operator over a linear head, and checking a call before any product is taken."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from cylos._core.arrays.conversion import Array, module_of, stand_in
+from cylos._core.arrays.conversion import Array, stand_in
 from cylos._core.arrays.views import require_real
 from cylos._core.calls.callers import Caller
-from cylos._core.calls.evaluation import execute
-from cylos._core.calls.prepared import Call
+from cylos._core.calls.prepared import Call, run
 from cylos._core.declarations.arguments import Argument, CoreAxis, Extent
 from cylos._core.declarations.operator import Declaration, Selection, Views
 from cylos._core.loss import Loss
@@ -21,6 +21,7 @@ from cylos._core.planning.aligned_call import AlignedCall, aligned_call
 from cylos._core.planning.batching import Batching
 from cylos._ops.head.layers import LAYER, Layer
 from cylos._ops.head.loop import run_in_chunks
+from cylos._ops.head.rows import Rows
 
 
 def over_linear_head(
@@ -69,48 +70,66 @@ class LinearHead:
         whole = aligned_call(views, call.query, outs)
         for name in outs.keys() - whole.results.keys():
             raise ValueError(f"out has an array for {name}, expected None, since that is absent")
+        checks = self._checks(call, whole, caller)
+        if call.query.results == ("denominator",):
+            return run(checks[0], caller)
         # Infinities and NaN pass through the products silently, as through the kernels.
-        with caller.computing(), np.errstate(all="ignore"):
-            call = call._replace(arrays={n: caller.array_of(a) for n, a in call.arrays.items()})
-            results = {new.name: caller.allocate(new, False)[0] for new in whole.places.allocations}
-            # This reads no logits, but checks the labels and the weights.
-            wanted = ("denominator",) if self.of_logits.is_loss else ()
-            found = execute(self._of_blank_logits(call, whole, wanted))
-            if call.query.results == wanted:
-                return found
+        with caller.on_device(), np.errstate(all="ignore"):
+            results = {new.name: caller.allocate(new)[0] for new in whole.places.allocations}
             results |= call.outs
-            filled = call._replace(outs={n: caller.array_of(a) for n, a in results.items()})
-            try:
-                self._fill(filled, whole, found.get("denominator"), caller)
-            except ValueError as in_chunk:
-                try:  # to name a bad probability by its place in the whole target
-                    execute(self._of_blank_logits(call, whole, (*self.of_logits.results,)))
-                except ValueError as in_whole:
-                    raise in_whole from None
-                raise in_chunk
+            # The first word is for the checks to report in, and each other for an example's count.
+            words, report = caller.zeros(1 + prod(whole.aligned.batch))
+            found, *_ = [run(check, caller, report=report) for check in checks]
+            examples = [*self._examples(call._replace(outs=results), whole, found, caller)]
+            may_wait = not caller.library.is_on_gpu or (call.check and caller.may_wait())
+            counts = (
+                _counts(examples, words, checks, caller) if may_wait else [None] * len(examples)
+            )
+            for rows, count in zip(examples, counts, strict=True):
+                run_in_chunks(rows, count, self.layers, caller)
         return results
 
-    def _of_blank_logits(self, call: Call, whole: AlignedCall, results: tuple[str, ...]) -> Call:
-        """Return the row operator's call, with stand-ins for the logits that take no memory."""
-        aligned, xp = whole.aligned, module_of(call.arrays["input"])
-        blank = stand_in(aligned.batch + aligned.shape, aligned.dtype, xp)
+    def _checks(self, call: Call, whole: AlignedCall, caller: Caller) -> list[Call]:
+        """Return calls of the row operator that check all values. A loss's first is its mean's.
+
+        They read no logits, for which they have stand-ins that take no memory.
+        """
+        aligned, declared = whole.aligned, self.of_logits
+        blank = stand_in(aligned.batch + aligned.shape, aligned.dtype, caller.library)
         own = {name for layer in self.layers.values() for name in layer}
         arrays = {name: array for name, array in call.arrays.items() if name not in own}
-        query = call.query._replace(
-            declaration=self.of_logits,
-            batching=call.query.batching.leading(self.layers),
-            results=results,
-        )
         arrays |= dict.fromkeys(self.layers, blank)
-        return call._replace(query=query, arrays=arrays, outs={})
+        batching = call.query.batching.leading(self.layers)
+        query = call.query._replace(declaration=declared, batching=batching, results=())
+        checks = []
+        if declared.is_loss:  # Finding a denominator checks the weights and any class ids.
+            checks.append((query._replace(results=("denominator",)), arrays))
+        if not (declared.is_loss and aligned.ids):
+            read = {n: a for n, a in arrays.items() if n in (*declared.arrays, "sample_weight")}
+            checks.append((query._replace(reduction="none", reduce_axes=None), read))
+        return [call._replace(query=query, arrays=arrays, outs={}) for query, arrays in checks]
 
-    def _fill(self, call: Call, whole: AlignedCall, denominator: Array, caller: Caller) -> None:
+    def _examples(
+        self, call: Call, whole: AlignedCall, found: Mapping[str, Array], caller: Caller
+    ) -> Iterator[Rows]:
         """Under vmap each example may have a weight of its own, so they are taken in turn."""
         query, unbatched = call.query, call.query._replace(batching=Batching())
         for index in product(*map(range, whole.aligned.batch)):
             arrays = query.batching.example(call.arrays, index)
             if query.reduction == "mean" and "denominator" not in arrays:
-                arrays["denominator"] = denominator[*index, ...]
+                arrays["denominator"] = found["denominator"][*index, ...]
             outs = {name: out[*index, ...] for name, out in call.outs.items()}
-            example = call._replace(query=unbatched, arrays=arrays, outs=outs)
-            run_in_chunks(example, self.layers, caller)
+            yield Rows(
+                call._replace(query=unbatched, arrays=arrays, outs=outs), self.layers, caller
+            )
+
+
+def _counts(examples: list[Rows], words: Array, checks: list[Call], caller: Caller) -> list[Any]:
+    """Return how many rows each example needs. The same wait tells whether a value was bad."""
+    for i, rows in enumerate(examples, 1):
+        words[i, ...] = rows.is_needed.sum()
+    is_bad, *counts = map(int, words.tolist())
+    if is_bad:
+        for check in checks:
+            run(check, caller)  # This time it raises, and names the value.
+    return counts

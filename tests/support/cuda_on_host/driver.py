@@ -3,24 +3,26 @@
 import ctypes
 import itertools
 import os
-from collections import Counter, deque
+import threading
+from collections import Counter, defaultdict, deque
 from contextlib import contextmanager
 from functools import cache, partial
 from io import StringIO
 from typing import Any, NamedTuple
 
+from cylos.gpu import _graphs
 from tests.support.cuda_on_host.interposing import Interposer
 from tests.support.cuda_on_host.runner import Kernel, KernelError
 
 # The devices' compute capabilities, and the KiB of shared memory in a multiprocessor.
-DEVICES = {90: 228, 80: 164, 75: 64, 100: 228}
+DEVICES = {90: 228, 80: 164, 75: 64, 100: 228, 61: 96}
 _UNASKED_SHARED_BYTES = 48 * 1024
 _ALIGNMENT = 512
 _WARP_SIZE, _MAJOR, _MINOR, _SHARED = 10, 75, 76, 81  # of cudaDeviceAttr
 
 _CONSTANT = {
     **dict.fromkeys(["moduleUnload", "_ensure_context", "streamDestroy", "eventDestroy"]),
-    **dict.fromkeys(["eventRecord", "streamWaitEvent", "graphDestroy", "graphExecDestroy"]),
+    **dict.fromkeys(["eventRecord", "streamWaitEvent", "graphDestroy"]),
     **dict.fromkeys(["eventQuery", "streamQuery"], 0),
     **dict.fromkeys(["driverGetVersion", "runtimeGetVersion"], 13000),
     "ctxGetCurrent": 1,
@@ -55,6 +57,7 @@ class Launched(NamedTuple):
 
 
 class Compiled(NamedTuple):
+    source: str
     cubin: bytes
     log: str
 
@@ -71,8 +74,14 @@ class Driver:
         self.nvrtc_results = None  # while NVRTC really compiles, a list
         self.skipped = None  # while CuPy's own kernels may be skipped, how many have been
         self.watcher = None  # of the memory pool
-        self._device, self._numbers = 0, itertools.count(16, 16)
+        self._thread, self._numbers = threading.local(), itertools.count(16, 16)
+        self._owned = defaultdict(list)  # the destructors of each graph's user objects
+        self._is_strict = False
         self._objects, self._captures, self._shared_bytes = {}, {}, {}
+
+    @property
+    def _device(self):
+        return getattr(self._thread, "device", 0)
 
     def _new(self, thing=None, *_):
         self._objects[handle := next(self._numbers)] = thing
@@ -80,7 +89,7 @@ class Driver:
 
     def _enqueue(self, stream, work):
         if stream in self._captures:
-            self._captures[stream].append(work)
+            self._objects[self._captures[stream]].append(work)
         else:
             work()
 
@@ -88,7 +97,7 @@ class Driver:
         return self._device
 
     def setDevice(self, device, *_):
-        self._device = device
+        self._thread.device = device
 
     def deviceGetAttribute(self, attribute, device, *_):
         capability, kibibytes = list(DEVICES.items())[device]
@@ -96,6 +105,8 @@ class Driver:
         return (known | {_WARP_SIZE: 32}).get(attribute, 0)
 
     def malloc(self, size, *_):
+        if self._is_strict:
+            raise KernelError("a cudaMalloc during a capture")
         return _libc().aligned_alloc(_ALIGNMENT, ctypes.c_size_t(size + -size % _ALIGNMENT))
 
     def free(self, address, *_):
@@ -112,18 +123,18 @@ class Driver:
         self._enqueue(stream, partial(ctypes.memset, to, byte, size))
 
     def streamSynchronize(self, *_):
-        if self._captures:
+        if self._captures or self._is_strict:
             raise KernelError("a wait for the device during a capture")
         self.waits += 1
 
     def streamBeginCapture(self, stream, *_):
-        self._captures[stream] = []
+        self._captures[stream] = self._new([])
 
     def streamIsCapturing(self, stream, *_):
         return stream in self._captures
 
     def streamEndCapture(self, stream, *_):
-        return self._new(self._captures.pop(stream))
+        return self._captures.pop(stream)
 
     def graphInstantiate(self, graph, *_):
         return graph
@@ -131,6 +142,21 @@ class Driver:
     def graphLaunch(self, graph, *_):
         for work in self._objects[graph]:
             work()
+
+    def graphExecDestroy(self, graph, *_):
+        for destructor in self._owned.pop(graph, ()):
+            destructor()
+
+    # cylos calls these three through ctypes.
+    def cuStreamGetCaptureInfo_v2(self, stream, status, number, graph, *_):
+        graph._obj.value = self._captures[stream.value]
+
+    def cuUserObjectCreate(self, owner, argument, destructor, *_):
+        function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destructor.value)
+        owner._obj.value = self._new(partial(function, argument))
+
+    def cuGraphRetainUserObject(self, graph, owner, *_):
+        self._owned[graph.value].append(self._objects[owner.value])
 
     def moduleLoadData(self, image, *_):
         return self._new(image.decode())  # the source, as `_compile` leaves it
@@ -173,8 +199,17 @@ class Driver:
         """NVRTC takes seconds for each kernel, and so runs only where a test asks for it."""
         if self.nvrtc_results is not None:
             cubin, _ = nvrtc(source, options, arch, name, expressions, log := StringIO(), *rest)
-            self.nvrtc_results.append(Compiled(cubin, log.getvalue()))
+            self.nvrtc_results.append(Compiled(source, cubin, log.getvalue()))
         return source.encode(), None
+
+    @contextmanager
+    def global_capture(self):
+        """Refuse what CUDA does while PyTorch captures, in whose mode cudaMalloc is unsafe too."""
+        self._is_strict = True
+        try:
+            yield
+        finally:
+            self._is_strict = False
 
     @contextmanager
     def compiling(self):
@@ -205,6 +240,7 @@ def replace_calls(stand_ins):
 def install():
     """Import CuPy over a Driver, and return that."""
     driver = Driver()
+    _graphs._driver = lambda: driver
     methods = {name: getattr(driver, name) for name in vars(Driver) if name[0] != "_"}
     replace_calls(_CONSTANT | methods | {n: getattr(driver, to) for n, to in _ALIASES.items()})
     # Nothing may reach CuPy's cache on disk, and CUB would launch kernels by itself.

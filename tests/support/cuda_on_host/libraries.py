@@ -13,9 +13,10 @@ import numpy as np
 
 from tests.support.cuda_on_host import driver as driver_module
 
-FUNCTIONS = """add any ascontiguousarray asarray copyto divide exp full indices isfinite isinf isnan
-    log log1p logical_and logical_or matmul max maximum min negative not_equal ones sign sum
-    where""".split()  # noqa: SIM905
+FUNCTIONS = """add amax amin any arange ascontiguousarray asarray copyto cumsum divide exp
+    floor_divide full isfinite isinf isnan log log1p logical_and logical_or matmul max maximum min
+    multiply negative not_equal ones remainder searchsorted sign sum where"""
+FUNCTIONS = FUNCTIONS.split()
 OPERATORS = ["abs", "add", "eq", "gt", "imul", "isub", "lt", "mul", "truediv"]
 METHODS = ["__getitem__", "__setitem__", "any", "astype", "get", "max", "reshape", "sum"]
 METHODS += [f"__{name}__" for name in OPERATORS]
@@ -118,6 +119,4 @@ def cupy_on_host():
     for name in METHODS:
         numpys = getattr(np.ndarray, name, lambda array, **_: array)
         setattr(cupy.ndarray, name, _with_values(driver, getattr(cupy.ndarray, name), numpys))
-    # The size of its result comes from one of its kernels.
-    cupy.nonzero = lambda array: tuple(map(cupy.asarray, np.nonzero(array.get())))
     return cupy

@@ -2,8 +2,8 @@
 // layout. gpu/_source.py makes the enums of roles, options and dimensions from the declaration.
 //
 // Kernels are written for any job, and so test fields such as which operands there are, and their
-// dtypes. To spare its loops those tests, a large call gets its own copy of the kernel, in which
-// those fields are constants that the kernel is specialised on.
+// dtypes. To spare its loops those tests, each form of call gets its own copy of the kernel, in
+// which those fields are constants that the kernel is specialised on.
 
 typedef long long Index;
 typedef unsigned long long Bits;

@@ -1,0 +1,99 @@
+# mypy: allow-untyped-calls
+"""What a linear head computes with under PyTorch, whose threads, streams and settings it shares.
+
+Each product is given its result, which keeps autocast from changing its type.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from cylos._core.arrays.conversion import Array
+from cylos._core.arrays.dtypes import Dtype
+from cylos._core.library import Library
+from cylos.gpu._backend import Backend
+from cylos.gpu._library import GpuLibrary
+from cylos.torch._memory import torch_dtype
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+class HostLibrary(Library):
+    """PyTorch multiplies NumPy's arrays, which have huge pages and cost less to index.
+
+    Halves give logits of their own type, as in `torch.nn.functional.linear`.
+    """
+
+    multiplies_in_blocks = False
+
+    def product_dtypes(self, shared: Dtype) -> tuple[Dtype, Dtype]:
+        return shared, shared
+
+    def can_accumulate(self, factor: Array, total: Array) -> bool:
+        return bool(factor.dtype == total.dtype)
+
+    def multiply_matrices(self, a: Array, b: Array, out: Array, accumulates: bool) -> None:
+        _multiply(_tensor_over(a), _tensor_over(b), _tensor_over(out), accumulates)
+
+    def add_to(self, total: Array, term: Array) -> None:
+        _tensor_over(total).add_(_tensor_over(term))
+
+    def column_sums(self, matrix: Array) -> Array:
+        return _tensor_over(matrix).sum(0).double().numpy()
+
+
+class CudaLibrary(GpuLibrary):
+    """PyTorch's functions under NumPy's names, so that all of the memory is PyTorch's too."""
+
+    module = torch
+
+    def __init__(self, backend: Backend, device: torch.device) -> None:
+        super().__init__(backend)
+        self._device = device
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> Tensor:
+        return torch.empty(shape, dtype=torch_dtype(dtype), device=self._device)
+
+    def full(self, shape: Sequence[int], value: Any, dtype: Any) -> Tensor:
+        return torch.full(shape, value, dtype=torch_dtype(dtype), device=self._device)
+
+    def arange(self, start: int, stop: int) -> Tensor:
+        return torch.arange(start, stop, device=self._device)
+
+    def astype(self, tensor: Tensor, dtype: Any, copy: bool = True) -> Tensor:
+        return tensor.to(torch_dtype(dtype), copy=copy)
+
+    def gather(self, array: Tensor, indices: tuple[Tensor, ...]) -> Tensor:
+        """PyTorch cannot index its wider unsigned types on a GPU, so they pass for signed."""
+        return array.view(_SIGNED.get(array.dtype, array.dtype))[indices].view(array.dtype)
+
+    def fill(self, array: Tensor, value: float) -> None:
+        """Assigning to a 0-d tensor would copy from the host, which waits and ends a capture."""
+        array.fill_(value)
+
+    def suits_blas(self, matrix: Tensor) -> bool:
+        return min(matrix.stride()) == 1
+
+    def can_accumulate(self, factor: Tensor, total: Tensor) -> bool:
+        return True
+
+    def multiply_matrices(self, a: Tensor, b: Tensor, out: Tensor, accumulates: bool) -> None:
+        _multiply(a, b, out, accumulates)
+
+
+def _multiply(a: Tensor, b: Tensor, out: Tensor, accumulates: bool) -> None:
+    wider: dict[str, Any] = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}
+    if accumulates:
+        torch.addmm(out, a, b, out=out, **wider)
+    else:
+        torch.mm(a, b, out=out, **wider)
+
+
+def _tensor_over(array: Array) -> Tensor:
+    if array.dtype.type.__name__ == "bfloat16":  # which NumPy cannot export
+        return from_dlpack(array.view(np.int16)).view(torch.bfloat16)
+    return from_dlpack(array)
