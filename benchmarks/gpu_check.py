@@ -17,7 +17,7 @@ import sysconfig
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain
@@ -31,8 +31,8 @@ from benchmarks.deadlines import Worker  # noqa: E402
 
 NEEDED = ["cupy", "torch", "transformers", "pytest", "xdist", "hypothesis", "mpmath", "ml_dtypes"]
 WORKERS = min(os.cpu_count() or 1, 16)  # Each takes a CUDA context.
-HEAVY_WORKERS = 4  # as many as the device has memory for
-SECONDS_FOR_A_JOB = 90
+HEAVY_WORKERS = 3  # as many as 80 GB have room for
+SECONDS_FOR_A_JOB, SECONDS_TO_REPORT = 90, 20
 SHARES = {"timings": 5, "tests": 4}  # of the time, for each stage
 TESTS = {
     "real GPU": [
@@ -80,11 +80,11 @@ def timings(arguments: argparse.Namespace, deadline: float) -> Iterator[Result]:
         compiling, timing = (partial(f, name, Data(arguments.dry_run)) for f in functions)
         return Job(part, name, compiling, timing, is_heavy(name))
 
-    jobs = [job("cases", n, gpu_timing.compile_case, gpu_timing.time_case) for n in NAMES]
-    jobs += [
+    jobs = [  # These take longest to compile, and so start first.
         job("tuning", name, gpu_tuning.compile_sweep, gpu_tuning.time_sweep)
         for name in gpu_tuning.SWEEPS
     ]
+    jobs += [job("cases", n, gpu_timing.compile_case, gpu_timing.time_case) for n in NAMES]
     jobs = [each for each in jobs if re.search(arguments.match, each.name)]
     describe = partial(gpu_timing.description, Data(arguments.dry_run))
     jobs.insert(0, Job("machine", "description", describe, describe))
@@ -134,17 +134,19 @@ def tests(arguments: argparse.Namespace, deadline: float) -> Iterator[Result]:
             if (seconds := deadline - time.monotonic()) <= 0:
                 yield "tests", name, {"failure": "out of time"}
                 continue
-            process = subprocess.Popen(
-                [*command, *selection], cwd=ROOT, stdout=subprocess.PIPE, text=True
-            )
-            try:
-                output, _ = process.communicate(timeout=seconds)
-            except subprocess.TimeoutExpired:
-                process.send_signal(signal.SIGINT)  # It still reports on the tests that have run.
-                output, _ = process.communicate()
-            print(output, file=log, flush=True)
-            summary = output.strip().rpartition("\n")[2]
+            print(f"## {name}", file=log, flush=True)
+            with subprocess.Popen([*command, *selection], cwd=ROOT, stdout=log) as process:
+                _wait_for(process, seconds)
+            summary = Path(log.name).read_text().strip().rpartition("\n")[2]
             yield "tests", name, {"failure" if process.returncode else "passed": summary}
+
+
+def _wait_for(process: subprocess.Popen[bytes], seconds: float) -> None:
+    """Interrupted, pytest still reports on the tests that have run."""
+    for limit, ending in (seconds, signal.SIGINT), (SECONDS_TO_REPORT, signal.SIGTERM):
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(limit)
+        process.send_signal(ending)  # which does nothing once it has ended
 
 
 def failures_in(found: Any) -> Iterator[str]:

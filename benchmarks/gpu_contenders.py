@@ -17,7 +17,7 @@ from .gpu_cases import BF16, CASES, Case, Data, linear_entropy, objective
 Call = Callable[[], Sequence[Any]]
 
 COPY, STEP = "A copy of 1 GiB", "A step of Qwen2 0.5B on 4x2048 tokens"
-NAMES = [STEP, *CASES, COPY]
+NAMES = [COPY, STEP, *CASES]
 CUPY, TORCH, EAGER, COMPILED = "CuPy", "cylos.torch", "eager", "torch.compile"
 LIGER, CUT, PRODUCTS = "Liger-Kernel", "Cut Cross-Entropy", "products"
 OF_LOGITS, NO_HEAD = "causal_lm_loss", "no head"
@@ -50,6 +50,9 @@ def _race(case: Case, data: Data) -> Race:
     functions = {TORCH: _of_tensors(case)} if case.learned else {}
     functions |= {EAGER: peer, **_rivals(case, tensors[0].shape[-1], data)}
     calls = {who: partial(_by_autograd, f, tensors, case.learned) for who, f in functions.items()}
+    if LIGER in calls and not case.is_head:  # It writes over its logits.
+        own = tensors[0].clone(), *tensors[1:]
+        calls[LIGER] = partial(_by_autograd, functions[LIGER], own, case.learned)
     if not case.function.endswith("token_statistics"):  # whose objective is PyTorch's
         calls = {CUPY: on_arrays(case, tensors), **calls}
     if case.compiles:

@@ -1,8 +1,10 @@
 """Running plans on a GPU. CuPy compiles and launches, and is imported on first use."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from threading import Thread
 from typing import Any
 
 from cylos._core.arrays.conversion import cupy_module
@@ -86,21 +88,29 @@ class Backend:
 
     def _compiled(self, kernels: Iterable[CudaKernel]) -> Mapping[CudaKernel, Any]:
         """Return CuPy's function for each. NVRTC takes a second or so, but without the GIL."""
-        if missing := list({*kernels} - self._kernels.keys()):
-            # An executor would refuse work from a thread that has outlived the main one.
-            from multiprocessing.pool import ThreadPool
-
-            with ThreadPool(len(missing)) as pool:
-                self._kernels.update(zip(missing, pool.map(self._compile, missing), strict=True))
+        missing = {kernel for kernel in kernels if kernel not in self._kernels}
+        # An executor refuses work once the main thread has ended, and a ThreadPool would fix the
+        # start method of the user's processes.
+        threads = [Thread(target=self._try_to_compile, args=(kernel,)) for kernel in missing]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        for kernel in missing.difference(self._kernels):
+            self._compile(kernel)  # This raises its error in the caller's thread.
         return self._kernels
 
-    def _compile(self, kernel: CudaKernel) -> Any:
+    def _try_to_compile(self, kernel: CudaKernel) -> None:
+        with suppress(Exception):
+            self._compile(kernel)
+
+    def _compile(self, kernel: CudaKernel) -> None:
         # Going back to a new thread's first device afterwards would make a context on GPU 0.
         self.device.use()
         raw = self._cupy.RawKernel(kernel.source, ENTRY, kernel.options)
         if self._limits.shared_bytes > _SHARED_BYTES_WITHOUT_ASKING:
             raw.max_dynamic_shared_size_bytes = self._limits.shared_bytes
-        return raw.kernel  # this device's, which is quicker to call
+        self._kernels[kernel] = raw.kernel  # this device's, which is quicker to call
 
 
 backend_on = cache(Backend)

@@ -38,10 +38,15 @@ def layout_of(name: str, operand: Any) -> View:
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """Return it on that device. Unlike `Tensor.to`, this does not wait for a GPU to take it."""
-    if tensor.is_cpu and device.type == "cuda":
-        # CUDA reads a clone at once, whereas pinned memory could change before it was read.
-        return tensor.clone().to(device, non_blocking=True)
-    return tensor.to(device)
+    if not (tensor.is_cpu and device.type == "cuda"):
+        return tensor.to(device)
+    if not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "an argument is on the host while a CUDA graph is captured, expected it on the GPU: "
+            "a replay would copy it from memory that has been freed"
+        )
+    # CUDA reads a clone at once, whereas pinned memory could change before it was read.
+    return tensor.clone().to(device, non_blocking=True)
 
 
 def allocate(layout: Tensor, device: torch.device) -> Tensor:

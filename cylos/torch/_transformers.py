@@ -90,7 +90,8 @@ def causal_lm_loss(
             )
         denominator = num_items_in_batch
         if isinstance(denominator, Tensor):  # DataParallel gives it an axis of length 1
-            denominator = moved(denominator, logits.device).reshape(())
+            device = denominator.device if denominator.is_cpu else logits.device
+            denominator = denominator.to(device).reshape(())
 
     ignore_index = converted("ignore_index", "int", -100 if ignore_index is None else ignore_index)
     labels, sample_weight = _of_each_row(logits, labels, shift_labels, sample_weight, ignore_index)

@@ -1,6 +1,7 @@
 """When kernels are compiled, and for which GPUs."""
 
 import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -73,6 +74,12 @@ def test_the_kernels_of_a_first_call_compile_side_by_side(cupy, driver, monkeypa
     monkeypatch.setattr(Backend, "_compile", lambda *a: (together.wait(), compile_(*a))[1])
     value = cylos.cross_entropy(cupy.zeros((4, 2)), cupy.zeros(4, int))
     assert value.get() == pytest.approx(np.log(2))
+
+
+def test_the_compilers_error_reaches_the_caller(cupy, driver, monkeypatch):
+    monkeypatch.setattr(cupy, "RawKernel", Mock(side_effect=OSError("no NVRTC")))
+    with pytest.raises(OSError, match="no NVRTC"):
+        cylos.mse_loss(cupy.zeros(3), cupy.zeros(3))
 
 
 def test_a_gpu_that_is_too_old_is_told_the_least(cupy, driver):

@@ -168,6 +168,12 @@ def test_only_a_scalar_from_the_host_keeps_a_call_out_of_the_compilers_graphs(ke
     assert (torch.Tag.cudagraph_unsafe in op.tags) == is_unsafe
 
 
+def test_labels_on_the_host_are_refused_in_a_capture(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with FakeTensorMode(), pytest.raises(RuntimeError, match="expected it on the GPU"):
+        cylos.torch.causal_lm_loss(torch.ones(2, 3, device="cuda"), torch.ones(2, dtype=int))
+
+
 def test_without_cupy_the_message_names_the_extras(on_gpu, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(ImportError, match=r"cylos\[cuda12\] or cylos\[cuda13\]"):

@@ -111,6 +111,7 @@ ODD_HEADS = {
     "no rows": lambda x, w, t: _head(x[:0], w, t[:0], reduction="sum"),
     "no labelled rows": lambda x, w, t: _head(x, w, torch.full_like(t, -100), reduction="sum"),
     "no features": lambda x, w, t: _head(x[:, :0], w[:, :0], t),
+    "one class beyond a multiple of 8": lambda x, w, t: _head(x, w[:17], t.clamp(max=16)),
     "a bias": lambda x, w, t: _head(x, w, t, w[:, 0]),
     "a wider weight": _with_weight(torch.Tensor.double),
     "a transposed weight": _with_weight(lambda w: w.T.contiguous().T),
