@@ -40,7 +40,11 @@ TESTS = {
         "tests/gpu/test_graphs.py",
     ],
     "every regime": ["tests/conformance", "-k", "not real_limits"],
-    "real limits": ["tests/conformance", "-k", "real_limits"],
+    # With these limits each form of call has its own kernels, so all tests would need thousands.
+    "real limits": [
+        *(f"tests/conformance/test_{name}.py" for name in ("every_operator", "regimes")),
+        *("-k", "real_limits"),
+    ],
 }
 
 Result = tuple[str, str, Any]  # the part of the results that it belongs to, its name, and itself
