@@ -95,13 +95,9 @@ def torch_compile(case: Case, *arrays: np.ndarray) -> Call | None:
     # With labels, it calls the eager kernel, or builds a tensor of classes^2 for each row.
     if _torch_lacks(case) or case.hessian or case.labels:
         return None
-    return compiled_on(case, *map(to_torch, arrays))
-
-
-def compiled_on(case: Case, *tensors: Any) -> Call:
     import torch
 
-    function = _torch_function(case)
+    function, tensors = _torch_function(case), [*map(to_torch, arrays)]
 
     def total_and_value(*tensors: Any) -> tuple[Any, Any]:
         value = function(*tensors)

@@ -31,7 +31,7 @@ from benchmarks.deadlines import Worker  # noqa: E402
 
 NEEDED = ["cupy", "torch", "transformers", "pytest", "xdist", "hypothesis", "mpmath", "ml_dtypes"]
 WORKERS = min(os.cpu_count() or 1, 16)  # Each takes a CUDA context.
-HEAVY_WORKERS = 3  # as many as 80 GB have room for
+HEAVY_WORKERS = 3  # so that the heads and the step leave the others room on the device
 SECONDS_FOR_A_JOB, SECONDS_TO_REPORT = 90, 20
 SHARES = {"timings": 5, "tests": 4}  # of the time, for each stage
 TESTS = {

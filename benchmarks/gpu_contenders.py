@@ -13,15 +13,23 @@ import cylos
 import cylos.torch
 
 from .gpu_cases import BF16, CASES, Case, Data, linear_entropy, objective
+from .gpu_names import (
+    COMPILED,
+    COPY,
+    CUPY,
+    CUT,
+    EAGER,
+    LIGER,
+    NO_HEAD,
+    OF_LOGITS,
+    PRODUCTS,
+    STEP,
+    TORCH,
+)
 
 Call = Callable[[], Sequence[Any]]
 
-COPY, STEP = "A copy of 1 GiB", "A step of Qwen2 0.5B on 4x2048 tokens"
 NAMES = [COPY, STEP, *CASES]
-CUPY, TORCH, EAGER, COMPILED = "CuPy", "cylos.torch", "eager", "torch.compile"
-LIGER, CUT, PRODUCTS = "Liger-Kernel", "Cut Cross-Entropy", "products"
-OF_LOGITS, NO_HEAD = "causal_lm_loss", "no head"
-OURS = CUPY, TORCH, OF_LOGITS
 
 
 class Race(NamedTuple):

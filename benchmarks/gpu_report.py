@@ -9,26 +9,27 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from . import gpu_names as names
 from . import tables
+from .gpu_names import COPY, STEP
 
 RESULTS = Path(__file__).with_name("gpu_results.json")
-COPY = "A copy of 1 GiB"
 # The contenders, by their headings.
 OF_LOSSES = {
-    "`cylos.torch`": "cylos.torch",
-    "Eager": "eager",
-    "`torch.compile`": "torch.compile",
-    "Liger-Kernel": "Liger-Kernel",
+    "`cylos.torch`": names.TORCH,
+    "Eager": names.EAGER,
+    "`torch.compile`": names.COMPILED,
+    "Liger-Kernel": names.LIGER,
 }
-OF_HEADS = OF_LOSSES | {"Cut Cross-Entropy": "Cut Cross-Entropy", "Products alone": "products"}
+OF_HEADS = OF_LOSSES | {"Cut Cross-Entropy": names.CUT, "Products alone": names.PRODUCTS}
 OF_STEP = {
-    "`cylos.torch.linear_cross_entropy`": "cylos.torch",
-    "`cylos.torch.causal_lm_loss`": "causal_lm_loss",
-    "Transformers' own": "eager",
-    "`torch.compile` of the head and loss": "torch.compile",
-    "Liger-Kernel": "Liger-Kernel",
-    "Cut Cross-Entropy": "Cut Cross-Entropy",
-    "No head or loss": "no head",
+    "`cylos.torch.linear_cross_entropy`": names.TORCH,
+    "`cylos.torch.causal_lm_loss`": names.OF_LOGITS,
+    "Transformers' own": names.EAGER,
+    "`torch.compile` of the head and loss": names.COMPILED,
+    "Liger-Kernel": names.LIGER,
+    "Cut Cross-Entropy": names.CUT,
+    "No head or loss": names.NO_HEAD,
 }
 
 Cases = Mapping[str, Any]
@@ -56,14 +57,10 @@ def machine(description: Mapping[str, Any]) -> Iterator[tables.Row]:
 
 def losses(cases: Cases) -> Iterator[tables.Row]:
     yield ["Case, in milliseconds", "On CuPy", "Of a copy's bandwidth", *OF_LOSSES]
-    copy = _timed(cases, COPY, "eager") if COPY in cases else {}
+    copy = _timed(cases, COPY, names.EAGER) if COPY in cases else {}
     for name in (name for name in cases if name.startswith("`") and "`linear" not in name):
-        on_cupy, share = _timed(cases, name, "CuPy"), ""
-        if (
-            copy
-            and (ours := on_cupy or _timed(cases, name, "cylos.torch"))
-            and cases[name]["bytes"]
-        ):
+        on_cupy, share = _timed(cases, name, names.CUPY), ""
+        if copy and (ours := on_cupy or _timed(cases, name, names.TORCH)) and cases[name]["bytes"]:
             share = f"{cases[name]['bytes'] / ours['ms'] / (cases[COPY]['bytes'] / copy['ms']):.0%}"
         others = (_ms(_timed(cases, name, who)) for who in OF_LOSSES.values())
         yield [name, _ms(on_cupy), share, *others]
@@ -77,10 +74,10 @@ def heads(cases: Cases) -> Iterator[tables.Row]:
 
 
 def step(cases: Cases) -> Iterator[tables.Row]:
-    yield ["The loss in a step of Qwen2 0.5B on 4x2048 tokens", "Milliseconds", "GiB"]
-    for name in (name for name in cases if name.startswith("A step")):
+    yield [STEP, "Milliseconds", "GiB"]
+    if STEP in cases:
         for heading, who in OF_STEP.items():
-            yield [heading, _ms(found := _timed(cases, name, who)), _gib(found)]
+            yield [heading, _ms(found := _timed(cases, STEP, who)), _gib(found)]
 
 
 def main() -> None:

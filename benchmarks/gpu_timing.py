@@ -18,7 +18,8 @@ from cylos._core.declarations.formula import INLINED, formulas
 from cylos.gpu._source import FOLDER, formula_source, inlined_source
 
 from .gpu_cases import Data
-from .gpu_contenders import EAGER, NO_HEAD, OURS, PRODUCTS, Call, race_for
+from .gpu_contenders import Call, race_for
+from .gpu_names import EAGER, NO_HEAD, OURS, PRODUCTS
 from .timing import in_turns
 
 ROUNDS, TURN_SECONDS = 3, 0.02
@@ -75,7 +76,7 @@ def compile_case(name: str, data: Data) -> None:
         if who not in (EAGER, PRODUCTS, NO_HEAD):
             _attempt(call)
             torch.cuda.empty_cache()
-    call = None
+    call = None  # It holds the case's tensors.
     release()
 
 

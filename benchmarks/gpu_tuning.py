@@ -54,7 +54,7 @@ def time_sweep(
         }
         todays = times.popitem()[1]
         ratios[name] = {value: round(each / todays, 2) for value, each in times.items()}
-    call = None
+    call = None  # It holds the last case's tensors.
     gpu_timing.release()
     return ratios
 

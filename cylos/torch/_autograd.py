@@ -76,7 +76,7 @@ class _Forward(NamedTuple):
 
 def _below_autograd(op: TorchOp, keys: Any, arguments: Arguments) -> Results:
     given = op.in_order(arguments)
-    return packed(_private.redispatch_below_autograd(op.overload_for(given), keys, *given))
+    return packed(_private.redispatch_below_autograd(op.op_for(given), keys, *given))
 
 
 def _record_values(op: TorchOp, keys: Any, arguments: Arguments) -> Any:

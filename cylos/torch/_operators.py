@@ -65,14 +65,14 @@ class TorchOp:
 
     def __call__(self, arguments: Arguments) -> Results:
         given = self.in_order(arguments)
-        return packed(self.overload_for(given)(*given))
+        return packed(self.op_for(given)(*given))
 
-    def overload_for(self, given: Sequence[Any]) -> Any:
+    def op_for(self, given: Sequence[Any]) -> Any:
         """The compiler's CUDA graphs would replay a scalar from the host with its first value.
 
         So a call that has one beside CUDA tensors gets a twin of the op, which they leave out.
         """
-        first = given[1]
+        first = given[1]  # It follows `batch_dims`.
         if first.is_cuda and any(isinstance(a, Tensor) and a.device != first.device for a in given):
             return self._uncaptured
         return self.op

@@ -19,7 +19,11 @@ from cylos._ops.head.layers import Layer
 
 
 class Rows:
-    """Of a call without vmap. `layers` are by the row operator's names for logits."""
+    """The row operator's side of one call without vmap.
+
+    A chunk takes its own rows of the arguments in `varying`, and the whole of those in `shared`.
+    `values` names the wanted results that are not gradients. `is_needed` has a bool for each row.
+    """
 
     def __init__(self, call: Call, layers: Mapping[str, Layer], caller: Caller) -> None:
         self.call, self._xp, self.views = call, caller.library, caller.views_of(call.arrays, ())

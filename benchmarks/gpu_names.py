@@ -1,0 +1,10 @@
+"""The names in gpu_check.py's results. The report reads them without importing PyTorch."""
+
+# The cases that are no single function of cylos's.
+COPY, STEP = "A copy of 1 GiB", "A step of Qwen2 0.5B on 4x2048 tokens"
+
+# The contenders.
+CUPY, TORCH, EAGER, COMPILED = "CuPy", "cylos.torch", "eager", "torch.compile"
+LIGER, CUT, PRODUCTS = "Liger-Kernel", "Cut Cross-Entropy", "products"
+OF_LOGITS, NO_HEAD = "causal_lm_loss", "no head"
+OURS = CUPY, TORCH, OF_LOGITS
