@@ -99,6 +99,7 @@ def _rows() -> Iterator[Case]:
     for shape, dtype in [((512, 50257), BF16), ((8, 50257), BF16), ((256, 1000), F32)]:
         yield _labelled(shape, dtype)
     yield _labelled((64, 10), F32)
+    yield _labelled((256, 2**19), F32)  # Its rows fit on no chip.
     yield Case(
         "cross_entropy",
         _label((2**17, 1000), BF16, "probabilities"),

@@ -24,12 +24,18 @@ def _cases(*patterns: str) -> list[str]:
 
 _WIDE = _cases("2092x128256 bfloat16", "x32000 bfloat16", "1046x128256 float32")
 _NARROW = _cases("x1000 bfloat16", "x10 float32")
+_TILED = _cases("x100 bfloat16", "x10 float32", "16x21x512x512 bfloat16")
+_STREAMED = _cases("x524288 float32")
 _ELEMENTS = _cases("`mse_loss` 134217728 bfloat16", "with_logits` 134217728 float32")
 SWEEPS = {
     "row_packs_per_thread": Sweep((8, 24), [*_WIDE, _NARROW[0]]),
     "wide_block": Sweep((128, 512), _WIDE),
     "blocks_per_cluster": Sweep((1, 4), _WIDE),
-    "shared_bytes": Sweep((2**15, 2**16), _WIDE),
+    "shared_bytes": Sweep((2**16, 2**17), _WIDE),
+    "streamed_packs": Sweep((8, 24), _STREAMED),
+    "most_segments": Sweep((1,), _STREAMED),
+    "tiled_row_bytes": Sweep((64, 4096), [*_NARROW, _TILED[0]]),
+    "tile_bytes": Sweep((2**14, 2**16), _TILED),
     "most_blocks": Sweep((2048, 65536), [*_WIDE, *_NARROW, *_ELEMENTS]),
     "block": Sweep((128, 512), [*_NARROW, *_ELEMENTS]),
     "items_per_thread": Sweep((2, 32), [*_NARROW, *_ELEMENTS]),

@@ -12,11 +12,12 @@ from . import tables
 def rows() -> Iterator[tables.Row]:
     cupy, driver = cupy_on_host(), install()
     driver.runs_kernels = False
-    yield ["Call", "Float32", "Budget", "Bfloat16", "Budget"]
+    yield ["Call", "Float32", "Budget", "Special", "Bfloat16", "Budget", "Special"]
     for budget in sorted(BUDGETS, key=lambda budget: budget.name):
         cells = [str(budget)]
         for dtype, limit in zip(DTYPES, budget.instructions, strict=True):
-            cells += [f"{compiled(cupy, driver, budget, dtype).for_each_element():.0f}", str(limit)]
+            count = compiled(cupy, driver, budget, dtype).for_each_element
+            cells += [f"{count():.0f}", str(limit), f"{count('MUFU'):.0f}"]
         yield cells
 
 

@@ -10,7 +10,7 @@ from cylos._core.calls import front
 from cylos.cpu import _backend as cpu
 from cylos.gpu import _backend
 from cylos.gpu._source import CudaKernel
-from tests.reference import LOSSES
+from tests.reference import LOSSES, expected
 from tests.support.cuda_on_host.driver import install
 from tests.support.cuda_on_host.libraries import cupy_on_host
 from tests.support.on_device import LOW_LIMITS, OnDevice
@@ -119,6 +119,7 @@ def backend(request, monkeypatch):
             monkeypatch.setattr(_backend, "LIMITS", LOW_LIMITS)
             # These share a few kernels. With the real limits, each form of call has its own.
             monkeypatch.setattr(CudaKernel, "specialised", lambda kernel, constants: kernel)
+        monkeypatch.setattr(expected, "HALVES_ARE_ROUGH", True)
         yield OnDevice(request.getfixturevalue("cupy"))
     front.forget()
 

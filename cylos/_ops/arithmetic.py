@@ -32,12 +32,12 @@ def _on_gpu(divides: str, plan: Plan, limits: Limits) -> list[Launch]:
         c_type, call = "double", "combine_integers(job)"
     elif result.dtype.kind == "c":
         c_type = c_type_of(plan)
-        call = f"combine_complexes<{c_type}, {divides}>(job)"
+        call = f"combine_complexes<{divides}>(job)"
     else:
         c_type = c_type_of(plan, result)
-        call = f"combine_reals<{c_type}, {divides}>(job)"
-    kernel = CudaKernel(plan.kernel, ("elementwise/strips", "ops/arithmetic"), call)
-    return in_strips(plan, limits, kernel, c_type)
+        call = f"combine_reals<{divides}>(job)"
+    kernel = CudaKernel(plan.kernel, ("elementwise/strips", "ops/arithmetic"), call, c_type)
+    return in_strips(plan, limits, kernel)
 
 
 _ADDCMUL, _ADDCDIV = (

@@ -13,7 +13,7 @@ from cylos._core.declarations.arguments import (
     Argument,
     CoreAxis,
 )
-from cylos._core.declarations.formula import Formula, Terms
+from cylos._core.declarations.formula import Formula, Terms, rough_on_halves
 from cylos._core.declarations.operator import Declaration, Selection
 from cylos._core.declarations.options import finite_non_negative, flag, fraction, optional
 from cylos._core.interface import Common
@@ -37,6 +37,7 @@ from cylos._core.tracing.program import Real, Traced
 _PROBABILITIES = Argument(bounds=PROBABILITY)
 
 
+@rough_on_halves
 @Formula
 def probability_log_loss(input: Traced, target: Traced) -> Terms:
     p, q, t, floor = input, 1 - input, target, 1e-12
@@ -178,7 +179,7 @@ def binary_cross_entropy_with_logits(
     return Selection(formula, {"kept": 1 - label_smoothing, "uniform": label_smoothing / 2})
 
 
-def _focal(x: Traced, t: Traced, alphas: tuple[Real, Real], gamma: Traced, squares: bool) -> Terms:
+def _focal(x: Traced, t: Traced, alphas: tuple[Real, Real], gamma: Real, squares: bool) -> Terms:
     """alpha_t * miss^gamma * the logistic loss, where miss is the probability of being wrong.
 
     miss^gamma is the modulating factor. With `squares`, gamma is 2, so a product computes it.
@@ -191,9 +192,10 @@ def _focal(x: Traced, t: Traced, alphas: tuple[Real, Real], gamma: Traced, squar
     modulator = miss * miss if squares else power_to_one(miss, gamma)
     # The derivative of miss^gamma has a factor miss^(gamma - 1), which is infinite at 0 for a gamma
     # below 1. So write it as gamma * miss^gamma times that of log(miss), which lies in [-1, 1].
-    log_slope = where(miss == 0, 0, (1 - (t + t)) * (p * q) / miss)
+    half_log_slope = where(miss == 0, 0, (0.5 - t) * (p * q) / miss)
+    log_slope = 2 * half_log_slope
     # These are what the product rule adds to the logistic loss's first and second derivatives.
-    extra_slope = times(gamma * log_slope, log_loss)
+    extra_slope = times(2 * gamma * half_log_slope, log_loss)
     extra_curvature = 2 * gamma * log_slope * slope
     extra_curvature += extra_slope * ((gamma - 1) * log_slope + (q - p))
     terms = Terms(
@@ -216,6 +218,7 @@ def _focal(x: Traced, t: Traced, alphas: tuple[Real, Real], gamma: Traced, squar
     return _with_target(terms, t, nan_if_nan(x, times(modulator, unmodulated)))
 
 
+@rough_on_halves
 @Formula
 def focal(
     input: Traced, target: Traced, *, positive: Traced, negative: Traced, gamma: Traced
@@ -223,11 +226,12 @@ def focal(
     return _focal(input, target, (positive, negative), gamma, squares=False)
 
 
+@rough_on_halves
 @Formula
 def squared_focal(
     input: Traced, target: Traced, *, positive: Traced, negative: Traced, gamma: Traced
 ) -> Terms:
-    return _focal(input, target, (positive, negative), gamma, squares=True)
+    return _focal(input, target, (positive, negative), 2, squares=True)
 
 
 @define_loss(

@@ -23,7 +23,7 @@ from cylos._core.plan import Plan
 from cylos._core.planning.alignment import Alignment
 from cylos._core.tracing.primitives import expm1_near_zero, nearest_whole, two_to, where
 from cylos._core.tracing.program import Real, Traced
-from cylos.gpu._drivers import block_per_item, leading_type, row_kernel, with_scratch
+from cylos.gpu._drivers import block_per_item, row_kernel, with_scratch
 from cylos.gpu._grid import Launch, Limits
 
 _Wide = tuple[Traced, Traced]
@@ -128,8 +128,7 @@ def _lengths(dim: str, aligned: Alignment, lengths: View) -> View:
 
 def _on_gpu(plan: Plan, limits: Limits) -> list[Launch]:
     """Only the device knows the lengths, so each block gets room for the longest that could be."""
-    call = f"ctc<{leading_type(plan)}>(job)"
-    kernel = row_kernel(plan, ("softmax/statistics", "ops/ctc"), call)._replace(
+    kernel = row_kernel(plan, ("softmax/statistics", "ops/ctc"), "ctc(job)")._replace(
         bounds=(max(limits.block, Limits.block), 1), inlined=("wide_exp", "ctc_step")
     )
     places = min(plan.dims["labels"], plan.dims["frames"]) + 1

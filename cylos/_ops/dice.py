@@ -40,13 +40,15 @@ from cylos._core.planning.alignment import Alignment
 from cylos._core.planning.batching import Batching
 from cylos._core.planning.query import Query
 from cylos._core.tracing.program import Traced
-from cylos.gpu._drivers import RowOperator, leading_type, over_softmax, row_kernel
+from cylos.gpu._drivers import row_kernel
 from cylos.gpu._grid import WARP, Launch, Limits, ceil_div
+from cylos.gpu._softmax import RowOperator, has_like_target, over_softmax
+from cylos.gpu._tiles import tile_for
 
 _SUMS = ("overlap", "mismatch")
 _SUMS_GRADS = (grad_of("overlap"), grad_of("mismatch"))
 _OF_SAMPLES = ("input", "target", "sample_weight")
-_SUMMED_ROWS = 4 * WARP  # at least, for each warp
+_SUMMED_ROWS = 4  # at least, for each thread
 
 
 def _several_classes(aligned: Alignment, input: View) -> View:
@@ -75,33 +77,38 @@ _BACKWARD = replace(
 
 
 def _sums_on_gpu(has_ids: str, plan: Plan, limits: Limits) -> list[Launch]:
-    """Each warp sums a piece of a group's rows, and a second launch adds up the pieces.
-
-    The job describes those pieces in the fields that other kernels use for a row's segments.
-    """
-    call = f"dice_sums<{leading_type(plan)}, {has_ids}>(job)"
-    kernel = row_kernel(plan, ("softmax/statistics", "ops/dice_sums"), call)
-    rows = plan.groups * plan.group_size
-    size = max(_SUMMED_ROWS, WARP * ceil_div(rows, 2 * limits.busy_threads))
-    pieces = ceil_div(plan.group_size, size)
-    fields = {"segments": pieces, "segment_size": size, "sums": 0, "ranges": 0, "pieces": 0}
-    threads = WARP * plan.groups * pieces, plan.groups * plan.classes
-    return [
+    """Each block sums a section of a group's rows, and a second launch adds up the sections."""
+    kernel = row_kernel(plan, ("softmax/statistics", "ops/dice_sums"), f"dice_sums<{has_ids}>(job)")
+    rows, block = plan.groups * plan.group_size, limits.block
+    size = block * max(_SUMMED_ROWS, ceil_div(rows, 2 * limits.busy_threads))
+    sections = ceil_div(plan.group_size, size)
+    fields = {"sections": sections, "section_size": size, "sums": 0, "ranges": 0, "pieces": 0}
+    summing, adding = (
         Launch(
             kernel,
-            min(max(ceil_div(count, limits.block), 1), limits.most_blocks),
-            limits.block,
+            min(max(blocks, 1), limits.most_blocks),
+            block,
             fields | {"round": i},
-            scratch_bytes=16 * plan.groups * pieces * plan.classes,
+            scratch_bytes=16 * plan.groups * sections * (block // WARP) * plan.classes,
         )
-        for i, count in enumerate(threads[: 1 + bool(plan.results)])
-    ]
+        for i, blocks in enumerate(
+            [plan.groups * sections, ceil_div(plan.groups * plan.classes, block)]
+        )
+    )
+    if tile := tile_for(plan, limits, kernel.element, block):
+        summing = tile.applied_to(summing)
+    return [summing, adding] if plan.results else [summing]
 
 
 def _grad_on_gpu(has_ids: str, plan: Plan, limits: Limits) -> list[Launch]:
-    c_type, files = leading_type(plan), ("softmax/jacobian", "ops/dice_gradient")
-    row = f"DiceRow<{c_type}, {has_ids}>"
-    operator = RowOperator(files, row, c_type, plan.has_derivatives, is_light=False, stages=2)
+    operator = RowOperator(
+        ("softmax/jacobian", "ops/dice_gradient"),
+        f"DiceRow<{has_ids}>",
+        has_output=plan.has_derivatives,
+        is_light=False,
+        stages=2,
+        keeps_target=has_ids == "false" and has_like_target(plan),
+    )
     return over_softmax(plan, limits, operator)
 
 

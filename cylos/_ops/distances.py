@@ -21,14 +21,14 @@ from cylos._core.plan import Plan
 from cylos._core.tracing.primitives import at_least, nan_if_nan, power, sqrt, times, where
 from cylos._core.tracing.program import Real, Traced
 from cylos._ops.ranking import hinge
-from cylos.gpu._drivers import leading_type, row_kernel, share_rows
+from cylos.gpu._drivers import row_kernel, share_rows
 from cylos.gpu._grid import Launch, Limits
 
 _EPSILON = 1e-12  # PyTorch adds this to each squared norm
 
 
 def _on_gpu(measure: str, plan: Plan, limits: Limits) -> list[Launch]:
-    call = f"distances<{leading_type(plan)}, {measure}>(job)"
+    call = f"distances<{measure}>(job)"
     kernel = row_kernel(plan, ("ops/distances",), call)._replace(
         bounds=(max(limits.wide_block, Limits.block), 1), inlined=("cosine_terms", "triplet_terms")
     )

@@ -29,8 +29,8 @@ from cylos._core.loss import define_first_order_loss
 from cylos._core.plan import Plan
 from cylos._core.tracing.primitives import exp_remainder, times, where
 from cylos._core.tracing.program import Real, Traced
-from cylos.gpu._drivers import RowOperator, over_softmax
-from cylos.gpu._grid import Launch, Limits, c_type_of
+from cylos.gpu._grid import Launch, Limits, c_type_of, pack_size
+from cylos.gpu._softmax import RowOperator, has_like_target, over_softmax
 
 
 def _near_term(p: Traced, log_ratio: Traced) -> Traced:
@@ -85,34 +85,43 @@ def jsd_terms(
     return where(abs(log_ratio) < 1, near, grad_terms[0] + grad_terms[1]), *grad_terms, excess
 
 
-def _on_gpu(is_mixed: str, plan: Plan, limits: Limits) -> list[Launch]:
-    student, teacher = plan.operands["input"], plan.operands["target"]
+def _on_gpu(row: str, half_row: str | None, plan: Plan, limits: Limits) -> list[Launch]:
     # Shared memory holds both rows in one type. If their dtypes differ, the student's might round
     # the teacher's logits, so use the computing type.
-    c_type = c_type_of(plan, student if student.dtype == teacher.dtype else None)
+    element = c_type_of(plan, plan.operands["input"] if has_like_target(plan) else None)
     operator = RowOperator(
         ("ops/distillation",),
-        f"DistillationRow<{c_type}, {is_mixed}>",
-        c_type,
+        row,
         has_output=plan.has_derivatives,
         is_light=False,
         stages=2,
-        kept_arrays=2,
         inlined=("kl_terms", "mixture_terms", "jsd_terms"),
+        element=element,
+        keeps_target=True,
     )
+    if half_row and pack_size(element) == 8:
+        files, stages = (*operator.files, "ops/half_distillation"), 1 + (half_row == "HalfJsdRow")
+        operator = operator._replace(files=files, row=half_row, is_light=True, stages=stages)
     return over_softmax(plan, limits, operator)
 
 
-_KL, _JSD = (
+# A lopsided mixture's loss is as small as its lesser share. The GPU's formula for halves would
+# swamp that with its absolute error, so it has a kernel of its own.
+_LOPSIDED = 1 / 32
+_KL, _JSD, _LOPSIDED_JSD = (
     Kernel(
         name,
         cpu="distillation.run_distillation",
-        gpu=partial(_on_gpu, is_mixed),
+        gpu=partial(_on_gpu, *rows),
         reads=INPUT_AND_TARGET,
         writes=["input_grad", "target_grad"],
         options=["temperature", "beta"],
     )
-    for name, is_mixed in [("kl_distillation", "false"), ("jsd_distillation", "true")]
+    for name, rows in {
+        "kl_distillation": ("DistillationRow<false>", "HalfKlRow"),
+        "jsd_distillation": ("DistillationRow<true>", "HalfJsdRow"),
+        "lopsided_jsd_distillation": ("DistillationRow<true>", None),
+    }.items()
 )
 
 
@@ -163,5 +172,6 @@ def distillation_loss(
     >>> round(value, 4), grad.tolist()
     (np.float64(0.6931), [-0.5, 0.5])
     """
-    kernel = _KL if beta in (0, 1) else _JSD
+    share = min(beta, 1 - beta)
+    kernel = _KL if share == 0 else _LOPSIDED_JSD if share < _LOPSIDED else _JSD
     return Selection(kernel, {"temperature": temperature, "beta": beta}, Settings(axis))

@@ -11,7 +11,7 @@ from cylos._core.declarations.arguments import (
     Argument,
     Extent,
 )
-from cylos._core.declarations.formula import Formula, Terms
+from cylos._core.declarations.formula import Formula, Terms, rough_on_halves
 from cylos._core.declarations.operator import REDUCTIONS, Declaration, Selection, Settings
 from cylos._core.declarations.options import finite, finite_non_negative, flag
 from cylos._core.interface import Common, Scaling
@@ -301,6 +301,7 @@ def tweedie_loss(
     return Selection(formula, {"a": 2 - power, "b": 1 - power}, Settings(bounds=bounds))
 
 
+@rough_on_halves
 @Formula
 def gaussian(input: Traced, target: Traced, var: Traced, *, eps: Traced, constant: Traced) -> Terms:
     d, variance = input - target, at_least(var, eps)

@@ -35,7 +35,7 @@ from cylos._core.tracing.primitives import (
 )
 from cylos._core.tracing.program import Real, Traced
 from cylos._ops.softmax import entropy_on_gpu
-from cylos.gpu._drivers import by_rows, leading_type, row_kernel, share_rows
+from cylos.gpu._drivers import by_rows, row_kernel, share_rows
 from cylos.gpu._grid import Launch, Limits, distribute
 
 _OF_IDS = {
@@ -213,9 +213,9 @@ def softmax_focal_loss(
 
 
 def _nll_on_gpu(plan: Plan, limits: Limits) -> list[Launch]:
-    kernel = row_kernel(plan, ("ops/nll",), f"nll<{leading_type(plan)}>(job)")
+    kernel = row_kernel(plan, ("ops/nll",), "nll(job)")
     if plan.has_derivatives:
-        return share_rows(plan, limits, kernel)
+        return share_rows(plan, limits, kernel, reads_input=False)
     # The value needs only the label's score, which one thread can read.
     return [distribute(plan, kernel, 1, limits.block, limits)]
 

@@ -40,10 +40,10 @@ _MASK = Declaration(
 def _on_gpu(call: str, plan: Plan, limits: Limits) -> list[Launch]:
     """A block works on a whole row, in shared memory if that has room."""
     c_type = c_type_of(plan, plan.operands.get("input"))
-    kernel = row_kernel(plan, ("ops/multilabel",), call.format(T=c_type))
+    kernel = row_kernel(plan, ("ops/multilabel",), call, c_type)
     launch = block_per_item(plan, limits, kernel, plan.classes // 4)
     size = PACK_BYTES * plan.classes  # a score and two counts for each class
-    if REDUCTION_BYTES + size <= limits.shared_bytes:
+    if size <= limits.room(2):
         return [launch._replace(shared_bytes=REDUCTION_BYTES + size)]
     return [with_scratch(launch, size, limits.most_list_blocks)]
 
@@ -51,7 +51,7 @@ def _on_gpu(call: str, plan: Plan, limits: Limits) -> list[Launch]:
 _MARGIN = Kernel(
     "multilabel_margin",
     cpu="multilabel.run_multilabel_margin",
-    gpu=partial(_on_gpu, "multilabel_margin<{T}>(job)"),
+    gpu=partial(_on_gpu, "multilabel_margin(job)"),
     reads=_LOSS.arrays,
     writes=["input_grad"],
 )

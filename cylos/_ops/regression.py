@@ -5,7 +5,7 @@ from typing import Unpack
 
 from cylos._core.arrays.conversion import Array
 from cylos._core.declarations.arguments import ELEMENT_WEIGHT, INPUT_AND_TARGET
-from cylos._core.declarations.formula import Formula, Terms
+from cylos._core.declarations.formula import Formula, Terms, rough_on_halves
 from cylos._core.declarations.operator import Declaration, Selection
 from cylos._core.declarations.options import fraction, non_negative, positive
 from cylos._core.interface import Common
@@ -187,6 +187,7 @@ def smooth_l1_loss(
     return Selection(smooth_l1, {"beta": beta})
 
 
+@rough_on_halves
 @Formula
 def log_cosh(input: Traced, target: Traced) -> Terms:
     # cosh(d) rounds to 1 for a small d, and overflows for a large one. So use log1p(sinh(d)^2) / 2,

@@ -12,8 +12,8 @@ from cylos._core.declarations.options import optional_integer
 from cylos._core.interface import WithOut
 from cylos._core.operator import define_operator
 from cylos._core.plan import Plan
-from cylos.gpu._drivers import RowOperator, leading_type, over_softmax
 from cylos.gpu._grid import Launch, Limits
+from cylos.gpu._softmax import RowOperator, has_like_target, over_softmax
 
 _OF_ROWS = Declaration(
     {"input": Argument()},
@@ -31,18 +31,23 @@ def entropy_on_gpu(goal: str, plan: Plan, limits: Limits) -> list[Launch]:
         goal = "ADJUSTED_IDS"
     if "target_grad" in plan.views:
         goal = "LEARNED_PROBABILITIES"
-    c_type = leading_type(plan)
+    # For halves, ops/cross_entropy.cuh writes these gradients by its plain formula.
+    is_plain = (
+        goal == "ADJUSTED_IDS"
+        and plan.operands["input"].dtype.itemsize == 2
+        and not plan.views.keys() & {"weight", "hessian"}
+    )
     operator = RowOperator(
-        ("ops/cross_entropy",),
-        f"EntropyRow<{c_type}, {goal}, {{overflows}}>",
-        c_type,
+        ("softmax/cap", "ops/cross_entropy"),
+        f"EntropyRow<{goal}>",
         has_output=plan.has_derivatives,
-        is_light=goal in ("SOFTMAX", "LOG_SOFTMAX", "IDS", "FOCAL"),
+        is_light=goal in ("SOFTMAX", "LOG_SOFTMAX", "IDS", "FOCAL") or is_plain,
         inlined=("focal_factors",),
+        keeps_target="PROBABILITIES" in goal and has_like_target(plan),
     )
     if "vector" in plan.views and "hessian" in plan.views:
         files = "softmax/jacobian", *operator.files, "ops/cross_entropy_product"
-        operator = operator._replace(files=files, row=f"ProductRow<{c_type}, {goal}>", stages=2)
+        operator = operator._replace(files=files, row=f"ProductRow<{goal}>", stages=2)
     return over_softmax(plan, limits, operator)
 
 

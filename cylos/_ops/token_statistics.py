@@ -12,8 +12,8 @@ from cylos._core.declarations.options import finite_positive, optional_integer
 from cylos._core.interface import WithOut
 from cylos._core.operator import define_differentiable
 from cylos._core.plan import Plan
-from cylos.gpu._drivers import RowOperator, leading_type, over_softmax
 from cylos.gpu._grid import Launch, Limits
+from cylos.gpu._softmax import RowOperator, over_softmax
 
 T = TypeVar("T")
 
@@ -51,9 +51,8 @@ _STATISTICS = Declaration(
 
 
 def _on_gpu(plan: Plan, limits: Limits) -> list[Launch]:
-    c_type, has_grad = leading_type(plan), "input_grad" in plan.views
-    row = f"TokenRow<{c_type}, {{overflows}}>"
-    operator = RowOperator(("ops/token_statistics",), row, c_type, has_grad, is_light=True)
+    has_grad, row = "input_grad" in plan.views, f"TokenRow<{'argmax' in plan.views:d}>"
+    operator = RowOperator(("ops/token_statistics",), row, has_grad, is_light=True)
     return over_softmax(plan, limits, operator)
 
 

@@ -10,13 +10,11 @@ from typing import Any
 from cylos._core.arrays.conversion import cupy_module
 from cylos._core.arrays.dtypes import Dtype
 from cylos._core.plan import Fault, Plan, Stage
-from cylos.gpu._grid import Limits
+from cylos.gpu._grid import RESERVED_BYTES, Limits
 from cylos.gpu._launcher import Host, Launcher
 from cylos.gpu._source import ENTRY, ROLES, CudaKernel
 
 LIMITS = Limits()
-_SHARED_BYTES_WITHOUT_ASKING = 48 * 1024
-_SHARED_BYTES_RESERVED = 1024  # by the driver, for each block
 
 # Compute capabilities, times ten.
 _FIRST_WITH_GRID_CONSTANTS = 70  # which every kernel's argument is
@@ -33,12 +31,11 @@ class Backend:
         self.device = self._cupy.cuda.Device(device_id)
         self._capability = int(self.device.compute_capability)
         self._require_new_enough()
-        # Half of a multiprocessor's shared memory, so that two blocks fit.
-        half = self.device.attributes["MaxSharedMemoryPerMultiprocessor"] // 2
+        shared_bytes = self.device.attributes["MaxSharedMemoryPerMultiprocessor"]
         has_clusters = self._capability >= _FIRST_WITH_CLUSTERS
         self._limits = replace(
             LIMITS,
-            shared_bytes=min(LIMITS.shared_bytes, half - _SHARED_BYTES_RESERVED),
+            shared_bytes=min(LIMITS.shared_bytes, shared_bytes),
             blocks_per_cluster=LIMITS.blocks_per_cluster if has_clusters else 1,
         )
 
@@ -72,7 +69,7 @@ class Backend:
 
         With the address of a word as `report`, they all share that, and nothing waits.
         """
-        if new := [stage.launch for stage in stages if stage.launch.is_new]:
+        if new := [stage.launch.suited_to(addresses) for stage in stages if stage.launch.is_new]:
             self._compiled(kernel for launcher in new for kernel in launcher.kernels(options))
         if checked := [stage for stage in stages if stage.check and not report]:
             words, address = host.zeros(len(checked))
@@ -108,8 +105,7 @@ class Backend:
         # Going back to a new thread's first device afterwards would make a context on GPU 0.
         self.device.use()
         raw = self._cupy.RawKernel(kernel.source, ENTRY, kernel.options)
-        if self._limits.shared_bytes > _SHARED_BYTES_WITHOUT_ASKING:
-            raw.max_dynamic_shared_size_bytes = self._limits.shared_bytes
+        raw.max_dynamic_shared_size_bytes = self._limits.shared_bytes - RESERVED_BYTES
         self._kernels[kernel] = raw.kernel  # this device's, which is quicker to call
 
 

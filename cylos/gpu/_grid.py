@@ -3,6 +3,7 @@
 Every choice depends on the plan and the device model alone, so results repeat bit for bit.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,23 +12,42 @@ from cylos.gpu._source import REDUCTION_BYTES, CudaKernel
 
 WARP = 32
 PACK_BYTES = 16
+RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
 _C_TYPES = {"float16": "__half", "bfloat16": "__nv_bfloat16", "float32": "float"}
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The thresholds between regimes. Tests lower them, so that small inputs reach each one."""
+    """Every choice of design and size. benchmarks/gpu_tuning.py tries other values on a GPU.
+
+    Tests lower them, so that small inputs reach each regime.
+    """
 
     block: int = 256  # threads
     wide_block: int = 256  # for a row that has a block or more to itself
     most_blocks: int = 8192
     busy_threads: int = 2**17  # until this many are at work, each takes less than is given below
-    items_per_thread: int = 8  # packs, or labels
+    items_per_thread: int = 8  # packs, labels or short rows
     row_packs_per_thread: int = 16
+    streamed_packs: int = 16  # that each thread keeps of a row that does not fit on chip
+    most_segments: int = 64  # that a warp streams. A longer row is split.
+    tiled_row_bytes: int = 1024  # Rows up to this long move in tiles,
+    tile_bytes: int = 2**15  # of about this size.
     most_list_blocks: int = 512
     # A device may allow less of these.
     blocks_per_cluster: int = 8
-    shared_bytes: int = 2**20
+    shared_bytes: int = 2**20  # of a multiprocessor
+
+    def room(self, blocks: int) -> int:
+        """Return the shared memory that is a kernel's own, if that many blocks are to fit."""
+        return self.shared_bytes // blocks - RESERVED_BYTES - REDUCTION_BYTES
+
+
+class Slot(NamedTuple):
+    """Where an operand lies in a tile, in bytes."""
+
+    start: int
+    class_stride: int
 
 
 class Launch(NamedTuple):
@@ -37,6 +57,7 @@ class Launch(NamedTuple):
     fields: dict[str, int]  # of the Job
     shared_bytes: int = REDUCTION_BYTES
     scratch_bytes: int = 0
+    slots: Mapping[str, Slot] = {}  # of the operands that move in tiles, by role
 
     @property
     def piece_sum_bytes(self) -> int:
@@ -57,7 +78,7 @@ def power_of_two_from(n: int) -> int:
 
 
 def c_type_of(plan: Plan, operand: Operand | None = None) -> str:
-    """Return the type that a kernel is specialised on. Other dtypes are converted as read."""
+    """Return the `element` of a kernel that is led by this operand."""
     if plan.is_double:
         return "double"
     return _C_TYPES.get(operand.dtype.name, "float") if operand else "float"

@@ -1,13 +1,15 @@
 """Starting a plan's kernels, with as little as possible left to do for each call."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
 from cylos._core.arrays.conversion import Array
 from cylos._core.plan import Plan
-from cylos.gpu._grid import Limits
+from cylos.gpu._grid import PACK_BYTES, Launch, Limits
 from cylos.gpu._job import (
     OPAQUE_ARGUMENT,
     constant_fields,
@@ -46,31 +48,44 @@ class Launcher:
     """Many threads may call it at once. Offsets are those of a Job's fields."""
 
     def __init__(self, plan: Plan, limits: Limits, compiled: _Compiler) -> None:
-        self._plan, self._compiled = plan, compiled
+        self._plan, self._limits, self._compiled = plan, limits, compiled
         self._launches = launches = launches_for(plan, limits)
-        self._jobs = [job_for(plan, launch.fields) for launch in launches]
         self.is_new = True  # until it has run
         # These go by which of the options are 0.
         self._kernels: dict[tuple[bool, ...], list[CudaKernel]] = {}
         self._starts: dict[tuple[bool, ...], list[_Starts]] = {}
         self._arrays = [(offset_of_operand(plan, r), view.name) for r, view in plan.views.items()]
         self._options = [(offset_of_option(i), name) for i, name in enumerate(plan.kernel.options)]
+        self._in_packs = _arrays_in_packs(plan) if plan.is_aligned else []
         sizes = {
             "piece_sums": max((launch.piece_sum_bytes for launch in launches), default=0),
             "scratch": max((launch.scratch_bytes for launch in launches), default=0),
         }
         self._memory = [(offset_of(field), size) for field, size in sizes.items() if size]
 
+    def suited_to(self, addresses: dict[str, Any]) -> "Launcher":
+        """Plans do not depend on addresses, so a second one serves arrays that start in a pack."""
+        for name in self._in_packs:
+            if addresses[name] % PACK_BYTES:
+                return self._unaligned
+        return self
+
+    @cached_property
+    def _unaligned(self) -> "Launcher":
+        return Launcher(replace(self._plan, is_aligned=False), self._limits, self._compiled)
+
     def _are_zero(self, options: Mapping[str, float]) -> tuple[bool, ...]:
         return (*[options[name] == 0 for _, name in self._options],)
+
+    def _with_jobs(self, are_zero: tuple[bool, ...]) -> list[tuple[Launch, bytes]]:
+        return [(launch, job_for(self._plan, launch, are_zero)) for launch in self._launches]
 
     def kernels(self, options: Mapping[str, float]) -> list[CudaKernel]:
         """Return each launch's kernel, and then the one that a larger batch could add."""
         if (are_zero := self._are_zero(options)) not in self._kernels:
-            zeros = {f"options[{i}]": "0" for i, is_zero in enumerate(are_zero) if is_zero}
             own = [
-                launch.kernel.specialised(constant_fields(self._plan, job) | zeros)
-                for launch, job in zip(self._launches, self._jobs, strict=True)
+                launch.kernel.specialised(constant_fields(self._plan, job))
+                for launch, job in self._with_jobs(are_zero)
             ]
             self._kernels[are_zero] = [*own, ADD_PIECES]
         return self._kernels[are_zero]
@@ -80,7 +95,7 @@ class Launcher:
         kernels = self.kernels(options)
         compiled = self._compiled(kernels)
         by_job: dict[bytes, list[_Start]] = {}  # a second stage shares that of the first
-        for launch, job, kernel in zip(self._launches, self._jobs, kernels, strict=False):
+        for (launch, job), kernel in zip(self._with_jobs(are_zero), kernels, strict=False):
             start = compiled[kernel], (launch.grid,), (launch.block,), launch.shared_bytes
             by_job.setdefault(job, []).append(start)
         self.is_new = False
@@ -93,6 +108,9 @@ class Launcher:
 
         `fault` is the address at which they report a bad value, or 0 if nobody will look.
         """
+        if (suited := self.suited_to(addresses)) is not self:
+            self.is_new = False
+            return suited(addresses, options, host, fault)
         # Each call takes working memory of its own, so that streams never share any.
         memory = [(offset, *host.working_memory(size)) for offset, size in self._memory]
         stream = host.stream()
@@ -112,3 +130,14 @@ class Launcher:
             arguments = (np.frombuffer(job, OPAQUE_ARGUMENT)[0],)
             for kernel, grid, block, shared_bytes in starts:
                 kernel(grid, block, arguments, shared_bytes, stream)
+        return None
+
+
+def _arrays_in_packs(plan: Plan) -> list[str]:
+    """Return the names of those that are dense along the axis that packs follow."""
+    has_rows = plan.space.class_axis is not None
+    return [
+        plan.views[role].name
+        for role, operand in plan.operands.items()
+        if (operand.class_stride if has_rows else operand.axes[0][1]) == operand.dtype.itemsize
+    ]

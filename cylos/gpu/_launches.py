@@ -6,7 +6,7 @@ from cylos.gpu._drivers import in_strips
 from cylos.gpu._grid import Launch, Limits, c_type_of
 from cylos.gpu._source import CudaKernel
 
-ADD_PIECES = CudaKernel(None, (), "add_pieces(job)")
+ADD_PIECES = CudaKernel(None, (), "add_pieces(job)", "double")
 
 
 def launches_for(plan: Plan, limits: Limits) -> list[Launch]:
@@ -22,12 +22,12 @@ def launches_for(plan: Plan, limits: Limits) -> list[Launch]:
 
 def _elementwise(plan: Plan, limits: Limits) -> list[Launch]:
     assert isinstance(plan.kernel, Formula)
-    c_type = c_type_of(plan, plan.operands.get("argument_0"))
-    terms = f"[](const Job& job, auto x) {{ return formula_{plan.kernel.name}(job, x); }}"
+    terms = f"[](Options options, Arguments x) {{ return formula_{plan.kernel.name}(options, x); }}"
     kernel = CudaKernel(
         plan.kernel,
-        ("elementwise/strips", "elementwise/driver"),
-        f"elementwise<{c_type}>(job, {terms})",
+        ("math/rough", "elementwise/strips", "elementwise/driver"),
+        f"elementwise(job, {terms})",
+        c_type_of(plan, plan.operands.get("argument_0")),
         bounds=(max(limits.block, Limits.block), 1),
     )
-    return in_strips(plan, limits, kernel, c_type)
+    return in_strips(plan, limits, kernel)

@@ -16,21 +16,30 @@ from cylos._core.declarations.kernel import (
     Kernel,
     names_in,
 )
-from cylos._core.tracing.printing import CUDA, statements
+from cylos._core.tracing.printing import CUDA, Language, statements
 from cylos._core.tracing.program import Program
 
 FOLDER = Path(__file__).with_name("kernels")
 ENTRY = "cylos_kernel"
-MOST_THREADS = 512
+MOST_THREADS, MOST_CLUSTER = 512, 8  # of a block, and blocks of a cluster
 MAX_AXES = 150  # of all operands, which keeps a job within the 4 KiB that arguments may take
-REDUCTION_BYTES = 640  # of shared memory
-MOST_STATISTICS = 8  # reals, that are saved of a row or of a segment of one
+REDUCTION_BYTES = 4224  # of shared memory
+TALLY_REALS = 14  # that are saved of a section of a split row, and twice that of the row
 # A job holds its kernel's operands and options, and one more place for each that stays empty.
 ROLES, OPTIONS = MAX_OPERANDS + 1, MAX_OPTIONS + 1
 
 _CORE = (
     *("math/types", "math/polynomials", "math/functions", "math/sums"),
-    *("core/job", "core/operands", "core/runs", "core/scales", "core/all_reduce", "core/grid"),
+    *("core/job", "core/operands", "core/runs", "core/scales", "core/all_reduce"),
+    *("core/tiles", "core/grid"),
+)
+_HEADERS = "cuda_bf16", "cuda_fp16", "cuda_pipeline_primitives"
+_APPROXIMATED = (
+    *("over_moderate", "exp_nonpositive", "sinh_squared"),
+    *("log_any", "log_to_one", "log1p_finite", "log1p_to_one"),
+)
+_ROUGH = CUDA._replace(
+    renamed={"/": "rough_quotient"} | {name: f"rough_{name}" for name in _APPROXIMATED}
 )
 
 
@@ -38,6 +47,7 @@ class CudaKernel(NamedTuple):
     declared: Kernel | None  # None if it needs only the roles that all kernels have
     files: tuple[str, ...]
     call: str  # a statement that uses `job`
+    element: str  # the C++ type that it is compiled for. Other dtypes are converted as read.
     # Its most threads to a block, and how many such blocks its registers must leave room for.
     bounds: tuple[int, int] = (MOST_THREADS, 1)
     cluster: int = 1  # blocks. CuPy launches clusters only of a size that the source gives.
@@ -63,38 +73,42 @@ class CudaKernel(NamedTuple):
         # An unspecialised kernel needs more registers.
         bounds = f"__launch_bounds__{self.bounds if self.constants else (self.bounds[0], 1)}"
         bounds += f" __cluster_dims__({self.cluster})" * (self.cluster > 1)
+        own = {field: value for field, value in self.constants if field.isidentifier()}
+        members = (f"static constexpr decltype(Fields::{f}) {f} = {v};" for f, v in own.items())
         entry = [
             f'extern "C" __global__ void {bounds}',
             f"{ENTRY}(const __grid_constant__ Argument given) {{",
-            "    Job job = given.job;",
-            "    job.axes = given.axes;",
-            *(f"    job.{field} = {value};" for field, value in self.constants),
+            "    Job job = {given.job, given.axes};",
+            *(f"    job.{field} = {value};" for field, value in self.constants if field not in own),
             f"    {self.call};",
             "}\n",
         ]
         # Files are joined, since CuPy's cache would not notice a change in one that is included.
-        parts = [_enums(self.declared), *map(_text_of, _CORE), *map(inlined_source, self.inlined)]
+        parts = [f"#include <{header}.h>\n" for header in _HEADERS]
+        parts += [f"typedef {self.element} Element;\n#define IS_CLUSTERED {self.cluster > 1:d}\n"]
+        parts += [f"#define CONSTANT_FIELDS {' '.join(members)}\n"]
+        parts += [_enums(self.declared), *map(_text_of, _CORE), *map(inlined_source, self.inlined)]
         parts += [*map(_text_of, self.files), '#line 1 "entry"\n']
         parts += [formula_source(self.formula)] if self.formula else []
         return "".join(parts) + "\n".join(entry)
 
 
 def formula_source(formula: Formula[...]) -> str:
-    head = f"Terms<real> formula_{formula.name}(const Job& job, Arguments<real> arguments)"
-    return _function(head, formula.trace())
+    head = f"INLINE Terms formula_{formula.name}(Options options, Arguments arguments)"
+    return _function(head, formula.trace(), _ROUGH if formula.is_rough_on_halves else CUDA)
 
 
 def inlined_source(name: str) -> str:
     program = INLINED[name]
     count = sum(step.operation == "argument" for step in program.steps)
-    head = f"Strip<real, {len(program.outputs)}> {name}(Strip<real, {count}> arguments)"
+    head = f"INLINE Strip<real, {len(program.outputs)}> {name}(Strip<real, {count}> arguments)"
     return _function(head, program)
 
 
-def _function(head: str, program: Program) -> str:
-    lines, outputs = statements(program, CUDA)
+def _function(head: str, program: Program, language: Language = CUDA) -> str:
+    lines, outputs = statements(program, language)
     body = "\n    ".join([*lines, f"return {{{', '.join(outputs)}}};"])
-    return f"template <class real> INLINE {head} {{\n    {body}\n}}\n"
+    return f"{head} {{\n    {body}\n}}\n"
 
 
 def _enums(kernel: Kernel | None) -> str:
@@ -115,7 +129,8 @@ def _enums(kernel: Kernel | None) -> str:
         "arguments": len({*own_roles} & {*ARGUMENT_ROLES}),
         "max_axes": MAX_AXES,
         "most_threads": MOST_THREADS,
-        "most_statistics": MOST_STATISTICS,
+        "most_cluster": MOST_CLUSTER,
+        "tally_reals": TALLY_REALS,
         "reduction_bytes": REDUCTION_BYTES,
     }
     enums = {

@@ -16,6 +16,7 @@ CLASS_REGIMES = {
     "wide rows with a tail": ((19, 2100), 1),
     "long rows, in whole runs": ((5, 4096), 1),
     "long rows with a tail": ((5, 4201), 1),
+    "rows that a GPU streams": ((3, 23001), 1),
     "few rows, split": ((2, 66001), 1),
     "strided classes": ((3, 21, 15, 17), 1),
     "strided classes, split": ((2100, 67), 0),

@@ -102,5 +102,5 @@ def test_every_value_that_is_tried_can_be_launched(cupy, driver, monkeypatch, th
             monkeypatch.setattr(_backend, "LIMITS", replace(Limits(), **{threshold: value}))
             front.forget()
             driver.launches.clear()
-            getattr(cylos, case.function).value_and_grad(*arrays, check=False)
+            getattr(cylos, case.function).value_and_grad(*arrays, check=False, **case.options)
             assert driver.launches

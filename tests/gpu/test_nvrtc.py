@@ -1,56 +1,117 @@
-"""NVIDIA's own compiler, called by CuPy, accepts the kernels. Needs no GPU."""
+"""NVIDIA's own compiler, called by CuPy, accepts the kernels that calls run. Needs no GPU."""
 
 import re
+from itertools import product
 
 import numpy as np
 
 import cylos
+from cylos.gpu._launches import ADD_PIECES
 from cylos.gpu._source import ENTRY
 from tests.conformance.test_custom import any_function, scaled_huber
+from tests.support.arrays import FLOATS
 from tests.support.cuda_on_host.driver import DEVICES
-from tests.support.gpu_kernels import every_kernel
 from tests.support.sass import disassemble
 
-
-def name_of(kernel):
-    """Such as nll<float> or elementwise<float>hinge."""
-    return kernel.call.partition("(")[0] + (kernel.formula.name if kernel.formula else "")
-
-
-KERNELS = {name_of(kernel): kernel for kernel in every_kernel()}
-KERNELS["cluster"] = KERNELS["whole_rows<EntropyRow<float, IDS, false>>"]._replace(cluster=8)
-for _label, _loss in ("functions", any_function), ("arrays", cylos.custom_loss(scaled_huber)):
-    KERNELS[f"custom_{_label}"] = every_kernel([_loss._formula])[-1]
-# Where registers are scarcest, and each driver that test_budgets.py does not reach.
-SAMPLE = re.compile(
-    r"elementwise<double>gau|whole_rows<EntropyRow<(__half, IDS|double, LEARNED)"
-    r"|split_rows<\w+<float, (IDS|true)"
-    r"|(?!elementwise|multi_margin|softmax_backward)\w+(<float(, true)?>)?$"
-)
-ON_OTHER_GPUS = {
-    75: "whole_rows<EntropyRow<__nv_bfloat16, IDS, false>>",
-    80: "elementwise<__half>logistic",
-    100: "cluster",
+SHAPES = {
+    "few classes": (2**12, 10),
+    "image": (4, 21, 64, 64),
+    "short": (2**10, 100),
+    "medium": (64, 1000),
+    "wide": (16, 128256),
+    "streamed": (2, 2**20),
+    "split": (2, 2**25),
 }
+FREE = {"check": False}
+ROWS = {"axis": 1, **FREE}
+
+
+# Each takes scores with the classes on axis 1, and class ids.
+OF_SOFTMAXES = {
+    "cross-entropy": lambda x, ids: cylos.cross_entropy.value_and_grad(x, ids, **ROWS),
+    "smoothed": lambda x, ids: cylos.cross_entropy.value_and_grad(
+        x, ids, label_smoothing=0.1, z_loss=0.1, **ROWS
+    ),
+    "capped": lambda x, ids: cylos.cross_entropy.value_and_grad(x, ids, softcap=30.0, **ROWS),
+    "learned probabilities": lambda x, _: cylos.cross_entropy.value_and_grad(
+        x, x, wrt=("input", "target"), label_smoothing=0.1, softcap=30.0, **ROWS
+    ),
+    "Hessian": lambda x, ids: cylos.cross_entropy.grad_and_hessian_diag(x, ids, **ROWS),
+    "product": lambda x, ids: cylos.cross_entropy.hessian_vector_product(x, ids, vector=x, **ROWS),
+    "focal": lambda x, ids: cylos.softmax_focal_loss.value_and_grad(x, ids, **ROWS),
+    "log-softmax": lambda x, _: cylos.log_softmax(x, axis=1),
+    "statistics": lambda x, ids: cylos.token_statistics(x, ids, **ROWS),
+    "their gradient": lambda x, ids: cylos.token_statistics.grad(x, ids, grad_entropy=1.0, **ROWS),
+    "KL": lambda x, _: cylos.distillation_loss.value_and_grad(x, x, **ROWS),
+    "reverse KL": lambda x, _: cylos.distillation_loss.value_and_grad(x, x, beta=1.0, **ROWS),
+    "JSD": lambda x, _: cylos.distillation_loss.value_and_grad(x, x, beta=0.5, **ROWS),
+    "Dice": lambda x, ids: cylos.dice_loss.value_and_grad(x, ids, **ROWS),
+}
+OTHERS = {
+    "NLL": lambda x, ids: cylos.nll_loss.value_and_grad(x, ids, **ROWS),
+    "sparsemax": lambda x, ids: cylos.sparsemax_loss.value_and_grad(x, ids, **ROWS),
+    "margin": lambda x, ids: cylos.multi_margin_loss.value_and_grad(x, ids, **FREE),
+    "multilabel": lambda x, _: cylos.multilabel_margin_loss.value_and_grad(
+        x, x.astype(int), **FREE
+    ),
+    "triplet": lambda x, _: cylos.triplet_margin_loss.value_and_grad(x, x, x, p=3.0, **FREE),
+    "CTC": lambda x, ids: cylos.ctc_loss.value_and_grad(
+        x[None], ids[:, None], ids, ids, from_logits=True, **FREE
+    ),
+    "Gaussian": lambda x, _: cylos.gaussian_nll_loss.value_and_grad(x, x, x, **FREE),
+    "shifted": lambda x, _: cylos.sigmoid_focal_loss.value_and_grad(
+        x.ravel()[1:], x.ravel()[:-1], **FREE
+    ),
+    "Caffe2's": lambda x, _: cylos.sigmoid_cross_entropy_with_logits.value_and_grad(
+        x, x, reduction="none", **FREE
+    ),
+    "addcdiv": lambda x, _: cylos.addcdiv(x, x, x),
+    "complex addcdiv": lambda x, _: cylos.addcdiv(x.astype(np.complex64), x, x),
+    "integer addcmul": lambda _, ids: cylos.addcmul(ids, ids, ids, value=2),
+    "custom functions": lambda x, _: any_function.value_and_grad(x, x, which=1, **FREE),
+    "custom arrays": lambda x, _: cylos.custom_loss(scaled_huber).value_and_grad(*[x] * 6, **FREE),
+}
+CALLS = OF_SOFTMAXES | OTHERS
+# Where registers are scarcest, and each driver that test_budgets.py does not reach.
+SAMPLE = [
+    *((90, "cross-entropy", shape, "bfloat16") for shape in SHAPES),
+    *((90, name, "wide", "bfloat16") for name in ("smoothed", "capped", "JSD")),
+    *((90, name, "few classes", "float32") for name in OTHERS if name != "Gaussian"),
+    (90, "Gaussian", "short", "float64"),
+    (90, "learned probabilities", "wide", "float64"),
+    (90, "Dice", "image", "float16"),
+    (90, "JSD", "split", "float32"),
+    (75, "cross-entropy", "wide", "bfloat16"),
+    (80, "KL", "wide", "bfloat16"),
+    (100, "cross-entropy", "wide", "float32"),
+]
 
 
 def pytest_generate_tests(metafunc):
     if "capability" not in metafunc.fixturenames:
         return
-    names = KERNELS if metafunc.config.getoption("every_kernel") else filter(SAMPLE.match, KERNELS)
-    metafunc.parametrize(
-        ("capability", "name"), [*((90, n) for n in names), *ON_OTHER_GPUS.items()]
-    )
+    cases, dtypes = SAMPLE, [dtype.name for dtype in FLOATS]
+    if metafunc.config.getoption("every_kernel"):
+        cases = [*cases, *product([90], OF_SOFTMAXES, SHAPES, dtypes)]
+        cases += product([90], OTHERS, ["few classes", "short", "medium"], dtypes)
+    metafunc.parametrize(("capability", "call", "shape", "dtype"), dict.fromkeys(cases))
 
 
-def test_no_warnings_and_no_spills(cupy, driver, capability, name):
-    with cupy.cuda.Device(list(DEVICES).index(capability)), driver.compiling() as results:
-        cupy.RawKernel(KERNELS[name].source, ENTRY, KERNELS[name].options).compile()
-    [(_, cubin, log)] = results
-    assert "warning" not in log
-    machine_code = disassemble(cubin)
-    assert f"sm_{capability}" in machine_code.text
-    assert not machine_code.uses_local_memory
+def test_no_warnings_and_no_spills(cupy, driver, monkeypatch, capability, call, shape, dtype):
+    monkeypatch.setattr(driver, "runs_kernels", False)
+    rows, _, *rest = SHAPES[shape]
+    with cupy.cuda.Device(list(DEVICES).index(capability)):
+        CALLS[call](cupy.empty(SHAPES[shape], dtype), cupy.empty((rows, *rest), int))
+        sources = {launch.kernel.source for launch in driver.launches}
+        with driver.compiling() as results:
+            for source in sources:
+                cupy.RawKernel(source, ENTRY, ADD_PIECES.options).compile()
+    assert results
+    for _, cubin, log in results:
+        assert "warning" not in log
+        machine_code = disassemble(cubin)
+        assert f"sm_{capability}" in machine_code.text
+        assert not machine_code.uses_local_memory
 
 
 def test_a_custom_formula_s_products_are_not_fused_with_its_sums(cupy, driver, monkeypatch):

@@ -92,7 +92,7 @@ def test_planted_fault(rotate, sound, faulty, message):
     ("sound", "faulty", "message"),
     [
         ("__pipeline_wait_prior(0);", "", "unset shared memory"),
-        ("__cluster_barrier_wait();  // before reading", "", "unset shared memory"),
+        ("__cluster_barrier_wait();  // before reading", "", "may not have started"),
         ("__cluster_barrier_wait();  // before leaving", "", "block that has left"),
         ("// before reading", "\nshared_memory[i].x = 0;", "race after a read"),
         (
@@ -109,6 +109,32 @@ def test_planted_fault_in_a_cluster(cupy, sound, faulty, message):
         run(cupy, CLUSTERED.replace(sound, faulty), "swap", 4, 32, values, shared_mem=512)
     swapped = run(cupy, CLUSTERED, "swap", 4, 32, values, shared_mem=512)
     np.testing.assert_array_equal(swapped, values.reshape(2, 2, -1)[:, ::-1].ravel())
+
+
+def test_a_write_to_a_block_that_may_not_have_started(cupy):
+    early = "*(uint4*)__cluster_map_shared_rank(shared_memory + i, 1) = {};\n    __pipeline_memcpy"
+    source = CLUSTERED.replace("__pipeline_memcpy", early)
+    with pytest.raises(KernelError, match="may not have started"):
+        run(cupy, source, "swap", 4, 32, np.zeros(512, "f4"), shared_mem=512)
+
+
+@pytest.mark.parametrize(
+    ("body", "sectors"),
+    [
+        ("y[i] = x[i];", 4),
+        ("y[i] = x[i + 1];", 5),
+        ("y[i] = x[8 * i];", 32),
+        ("for (int k = 0; k < 8; k++) y[i + 32 * k] = x[i + 32 * k];", 32),
+        ("for (int k = 0; k < 8; k++) y[i + 32 * k] = x[8 * i + k];", 256),
+        ("((uint4*)y)[i] = ((const uint4*)x)[i];", 16),
+    ],
+)
+def test_sectors_are_counted_for_each_instruction_of_a_warp(cupy, driver, body, sectors):
+    source = 'extern "C" __global__ void f(const float* x, float* y) { int i = threadIdx.x; %s }'
+    x, y = cupy.zeros(256, "f4"), cupy.zeros(256, "f4")
+    with driver.counting() as traffic:
+        cupy.RawKernel(source % body, "f")((1,), (32,), (x, y))
+    assert traffic.sectors[x.data.ptr] == sectors
 
 
 def test_shared_memory_beyond_what_was_asked_for(rotate):

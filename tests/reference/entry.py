@@ -1,5 +1,6 @@
 """What the tests and the benchmarks know of a loss."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
@@ -55,6 +56,11 @@ class Entry:
     @property
     def targets(self) -> Sequence[Sampler]:
         return self.samplers.get("target", [])
+
+    @property
+    def may_be_rough(self) -> bool:
+        """Whether its reference has looser bounds for half inputs on a GPU."""
+        return "rough" in inspect.signature(self.reference).parameters
 
     @property
     def has_hessian(self) -> bool:

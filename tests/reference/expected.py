@@ -19,6 +19,9 @@ from tests.reference.terms import times
 IS_EXTENDED = np.finfo(np.longdouble).nmant > 52
 needs_extended = pytest.mark.skipif(not IS_EXTENDED, reason="needs a long double beyond float64")
 
+# Tests set this while they run on a GPU, where numerics.md allows some results of halves more.
+HALVES_ARE_ROUGH = False
+
 
 def float_dtype(input):
     dtype = np.asarray(input).dtype
@@ -95,12 +98,12 @@ def nameable(entry, positional):
 
 def expected(name, *positional, **keywords):
     """Long doubles are slow, and a test makes the same call on each backend in turn."""
-    return deepcopy(_remembered(pickle.dumps((name, positional, keywords))))
+    return deepcopy(_remembered(pickle.dumps((name, positional, keywords, HALVES_ARE_ROUGH))))
 
 
 @lru_cache(maxsize=4)
 def _remembered(call):
-    name, positional, keywords = pickle.loads(call)
+    name, positional, keywords, _ = pickle.loads(call)
     return _expected(name, *positional, **keywords)
 
 
@@ -127,7 +130,9 @@ def _expected(
     for key, option in options.items():
         if key in entry.arrays or (isinstance(option, float) and key not in entry.unrounded):
             options[key] = rounded(option)
-    terms = entry.reference(*map(rounded, given.values()), **options)
+    is_rough = HALVES_ARE_ROUGH and float_dtype(given[entry.first]).itemsize == 2
+    rough = {"rough": True} if is_rough and entry.may_be_rough else {}
+    terms = entry.reference(*map(rounded, given.values()), **options, **rough)
     shape = np.shape(terms.loss)
 
     weight = rounded(1 if sample_weight is None else sample_weight)

@@ -15,6 +15,8 @@ from tests.reference.samplers import (
 )
 from tests.reference.terms import Array, Real, Terms, elementwise, nan_if_nan, times, with_limit
 
+ROUGH_EPS = 128  # more, for the formulas that a GPU approximates for half inputs
+
 
 def softplus(x: Array) -> Array:
     return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
@@ -67,10 +69,11 @@ def smooth_l1_loss(x: Array, t: Array, beta: float = 1.0) -> Terms:
 
 
 @case(input=scores, target=scores, kinks=[Kink([[2], [2]], [0])])
-def log_cosh_loss(x: Array, t: Array) -> Terms:
+def log_cosh_loss(x: Array, t: Array, rough: bool = False) -> Terms:
     d = x - t
     loss = np.where(abs(d) < 99, np.log1p(2 * np.sinh(d / 2) ** 2), abs(d) - np.log(2 + 0 * t))
     terms = of_difference(loss, np.tanh(d), np.cosh(d) ** -2)
+    terms = terms._replace(loss_slack=terms.loss_slack + times(rough * ROUGH_EPS, loss))
     return terms._replace(hessian_slack=terms.hessian_slack + times(terms.hessian, abs(d)))
 
 
@@ -91,12 +94,16 @@ def pinball_loss(x: Array, t: Array, quantile: float = 0.5) -> Terms:
     target=[coin_flips, probabilities],
     kinks=[Kink([[0, 1, 0, 1], [0, 1, 1, 0]], [0, 0, -1e12, 1e12])],  # both clamps
 )
-def binary_cross_entropy(p: Array, t: Array, weight: Array | None = None) -> Terms:
+def binary_cross_entropy(
+    p: Array, t: Array, weight: Array | None = None, rough: bool = False
+) -> Terms:
     log_p, log_q = np.maximum(np.log(p), -100), np.maximum(np.log1p(-p), -100)
     grad = (p - t) / np.maximum(p * (1 - p), 1e-12)
     hessian = np.where(p * (1 - p) < 1e-12, 1e12, t / p**2 + (1 - t) / (1 - p) ** 2)
     loss = -t * log_p - (1 - t) * log_q
-    return elementwise([loss], [grad], [hessian], weight, target=[-log_p, log_q])
+    return elementwise(
+        [loss], [grad], [hessian], weight, 4 + rough * ROUGH_EPS, target=[-log_p, log_q]
+    )
 
 
 def binary_softplus(
@@ -149,7 +156,9 @@ def binary_cross_entropy_with_logits(
         Kink([[np.inf, -np.inf], [1, 0]], [0, 0], {"gamma": gamma}) for gamma in (0.0, 0.5, 2.0)
     ],
 )
-def sigmoid_focal_loss(x: Array, t: Array, alpha: float | None = 0.25, gamma: float = 2.0) -> Terms:
+def sigmoid_focal_loss(
+    x: Array, t: Array, alpha: float | None = 0.25, gamma: float = 2.0, rough: bool = False
+) -> Terms:
     p, q = sigmoid(x), sigmoid(-x)
     miss, entropy = t * q + (1 - t) * p, binary_softplus(x, t, 1 - t).loss
     ends = (1, 1) if alpha is None else (alpha, 1 - x.dtype.type(alpha))
@@ -173,7 +182,7 @@ def sigmoid_focal_loss(x: Array, t: Array, alpha: float | None = 0.25, gamma: fl
         [times(alpha, miss**gamma * entropy), nan_if_nan(x)],
         [focus * term for term in (*slopes, grad_term)],
         [focus * term for term in bends],
-        eps=8 + times(gamma, 2 + times(gamma != 2, 2 * abs(np.log(miss)))),
+        eps=8 + rough * ROUGH_EPS + times(gamma, 2 + times(gamma != 2, 2 * abs(np.log(miss)))),
         target=of_target,
     )
     gain = 1 + gamma * np.minimum(abs(x), 1000)
@@ -335,20 +344,21 @@ def tweedie_loss(x: Array, t: Array, power: float = 1.5) -> Terms:
     kinks=[Kink([[3, 3, 3], [1, 1, 1], [0, 0.25, 0.5]], [4, 4, 4], {"eps": 0.5})],
 )
 def gaussian_nll_loss(
-    x: Array, t: Array, var: Array, full: bool = False, eps: float = 1e-6
+    x: Array, t: Array, var: Array, full: bool = False, eps: float = 1e-6, rough: bool = False
 ) -> Terms:
     if x.ndim and var.shape == x.shape[:-1]:
         var = var[..., None]
     d, v = x - t, np.maximum(var, eps)  # the gradient passes through the clamp
     constant = np.log(2 * np.arccos(x.dtype.type(-1))) / 2 if full else 0
-    return elementwise(
+    terms = elementwise(
         [np.log(v) / 2, d / v * d / 2, constant],
         [d / v],
         [1 / v],
-        eps=6,
+        eps=6 + rough * ROUGH_EPS,
         target=[-d / v],
         var=[1 / v / 2, -((d / v) ** 2) / 2],
     ).with_other("var", shape=var.shape)
+    return terms._replace(loss_slack=terms.loss_slack + rough)
 
 
 BERNOULLI = [(2, 1, 6), (4, -1, 30), (6, 1, 42), (8, -1, 30), (10, 5, 66), (12, -691, 2730)]

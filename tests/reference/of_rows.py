@@ -53,6 +53,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     softcap: float | None = None,
+    rough: bool = False,
 ) -> Terms:
     has_ids = target.ndim < x.ndim
     x = np.moveaxis(x, axis, -1)
@@ -74,6 +75,8 @@ def cross_entropy(
         slope_eps = 6 + 2 * np.minimum(abs(x) / softcap, 1000)
         capped = softcap * np.tanh(x / softcap)
         blur = 6 * abs(capped).max(axis=-1, keepdims=True)
+        if rough and 1 <= softcap <= 128:
+            blur, slope_eps = 12 * softcap, 2 * slope_eps
         x = np.where(x == -np.inf, x, capped)
     gap, p, log_total = softmax_parts(x)
     p_slack = times(p, eps + gap + blur)
@@ -122,7 +125,12 @@ def cross_entropy(
     kinks=[Kink([[3, 3], [1, 1]], [0, 0])],  # ties for the max
 )
 def distillation_loss(
-    x: Array, t: Array, axis: int = -1, temperature: float = 1.0, beta: float = 0.0
+    x: Array,
+    t: Array,
+    axis: int = -1,
+    temperature: float = 1.0,
+    beta: float = 0.0,
+    rough: bool = False,
 ) -> Terms:
     tau, beta = np.longdouble(temperature), np.longdouble(beta)
     (s_gap, s, s_log_total), (t_gap, t, t_log_total) = (
@@ -149,6 +157,16 @@ def distillation_loss(
 
     eps = 12 + gap_slack(s, s_gap) + gap_slack(t, t_gap)
     loss_slack = row_sum(eps * (abs(s_grad_term) + abs(t_grad_term) + 2.0**-10 * swing))
+    if rough:
+        # The logarithms are terms of their own, since their difference is taken as it stands.
+        weight = t if beta == 0 else s if beta == 1 else beta * t + (1 - beta) * s
+        log_s_size, log_t_size = (np.nan_to_num(-log, posinf=0) for log in (log_s, log_t))
+        if 0 < beta < 1:
+            sizes = beta * t * log_t_size + (1 - beta) * s * log_s_size - times(weight, log_m)
+        else:
+            sizes = weight * (log_s_size + log_t_size)
+        loss_slack = loss_slack + row_sum((eps + 256 * (0 < beta < 1)) * sizes)
+        swing = swing + sizes + (s + t)
 
     def gradient(grad_term: Array, p: Array) -> tuple[Array, Array]:
         total, slack = row_sum(grad_term), eps * (abs(grad_term) + swing)

@@ -18,7 +18,11 @@ LOW_LIMITS = Limits(
     items_per_thread=2,
     row_packs_per_thread=2,
     blocks_per_cluster=2,
-    shared_bytes=5800,
+    streamed_packs=2,
+    most_segments=24,
+    tiled_row_bytes=200,
+    tile_bytes=3000,
+    shared_bytes=27000,
     most_list_blocks=3,
 )
 

@@ -37,6 +37,8 @@ class Terms(NamedTuple):
 class Formula(Kernel, Generic[P]):
     """Decorates the function, which other formulas can still call."""
 
+    is_rough_on_halves = False
+
     def __init__(self, function: Callable[P, Terms]) -> None:
         self.__wrapped__ = function
         signature = inspect.getfullargspec(function)
@@ -76,6 +78,15 @@ class Formula(Kernel, Generic[P]):
         for name, grad in terms.grads.items():
             in_order[self.arguments.index(name)] = grad
         return program_for([terms.loss, terms.hessian, *in_order])
+
+
+def rough_on_halves(formula: Formula[P]) -> Formula[P]:
+    """Let a GPU approximate the formula for half inputs, whose bytes leave it too little time.
+
+    Its divisors and the arguments of its log1p must not be negative. See math/rough.cuh.
+    """
+    formula.is_rough_on_halves = True
+    return formula
 
 
 INLINED: dict[str, Program] = {}

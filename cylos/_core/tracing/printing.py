@@ -37,7 +37,7 @@ CUDA = Language(
     infinity="infinity()",
     nan="not_a_number()",
     argument="arguments.at[{}]",
-    option="real(job.options[{}])",
+    option="options.at[{}]",
     where="{} ? {} : {}",
 )
 

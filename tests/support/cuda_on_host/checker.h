@@ -28,7 +28,7 @@ struct History {
 struct Region {
     char *begin, *end;
     History* histories[2] = {};  // for single bytes, and for pairs
-    size_t bytes_read = 0;
+    size_t bytes_read = 0, sectors = 0;
 
     bool holds(const char* address, size_t size) const {
         return begin <= address && address + size <= end;
@@ -87,6 +87,8 @@ struct Checker {
         Region* region = is_shared ? find(shared, address, size) : find(allocations, address, size);
         if (!region) return access == READ ? "out-of-bounds read" : "out-of-bounds write";
         if (is_shared && has_left[region - shared]) return "shared memory of a block that has left";
+        if (is_shared && region != shared + thread.rank && cluster_barrier == cluster_start)
+            return "shared memory of a block that may not have started";
         if (access == READ) region->bytes_read += size;
 
         Use use = {now, thread.block, thread.index, access == ATOMIC};

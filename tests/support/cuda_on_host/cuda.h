@@ -26,6 +26,7 @@
 #define __cluster_barrier_arrive() void()
 #define __cluster_barrier_wait() host_cluster_barrier(__LINE__)
 #define __cluster_map_shared_rank host_map_shared
+#define __builtin_assume(condition) void()
 #define __ffs __builtin_ffs
 #define UNCHECKED __attribute__((no_sanitize_thread, noinline))
 
@@ -33,6 +34,8 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 template <class A, class B> inline auto min(A a, B b) -> decltype(a + b) { return a < b ? a : b; }
+template <class A, class B> inline auto max(A a, B b) -> decltype(a + b) { return a > b ? a : b; }
+inline float __saturatef(float x) { return x > 0 ? fminf(x, 1) : 0; }
 
 template <class T> UNCHECKED T __shfl_xor_sync(unsigned mask, T value, int offset) {
     unsigned long long bits = 0;

@@ -11,4 +11,7 @@ struct __nv_bfloat16 {
 struct __nv_bfloat162 {
     __nv_bfloat16 x, y;
 };
+inline __nv_bfloat162 __hmax2(__nv_bfloat162 a, __nv_bfloat162 b) {
+    return {fmaxf(a.x, b.x), fmaxf(a.y, b.y)};
+}
 inline __nv_bfloat162 __floats2bfloat162_rn(float x, float y) { return {x, y}; }

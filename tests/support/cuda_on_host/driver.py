@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import os
 import threading
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from contextlib import contextmanager
 from functools import cache, partial
 from io import StringIO
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from cylos.gpu import _graphs
 from tests.support.cuda_on_host.interposing import Interposer
-from tests.support.cuda_on_host.runner import Kernel, KernelError
+from tests.support.cuda_on_host.runner import Kernel, KernelError, Traffic
 
 # The devices' compute capabilities, and the KiB of shared memory in a multiprocessor.
 DEVICES = {90: 228, 80: 164, 75: 64, 100: 228, 61: 96}
@@ -68,7 +68,6 @@ class Driver:
     def __init__(self):
         self.waits = 0
         self.launches = deque(maxlen=100)
-        self.bytes_read = Counter()  # by kernels, from the allocation at each address
         self.allocations = {}  # (device, size) by address: all that kernels may touch
         self.runs_kernels = True
         self.nvrtc_results = None  # while NVRTC really compiles, a list
@@ -76,7 +75,7 @@ class Driver:
         self.watcher = None  # of the memory pool
         self._thread, self._numbers = threading.local(), itertools.count(16, 16)
         self._owned = defaultdict(list)  # the destructors of each graph's user objects
-        self._is_strict = False
+        self._is_strict, self._traffic = False, None
         self._objects, self._captures, self._shared_bytes = {}, {}, {}
 
     @property
@@ -190,7 +189,7 @@ class Driver:
         def run():
             newest_first = reversed(self.allocations.copy().items())  # a collection may free some
             own = {at: size for at, (on, size) in newest_first if on == device}
-            self.bytes_read.update(kernel.run(grid, block, shared_bytes, arguments, own))
+            kernel.run(grid, block, shared_bytes, arguments, own, self._traffic)
 
         if self.runs_kernels:
             self._enqueue(stream, run)
@@ -210,6 +209,15 @@ class Driver:
             yield
         finally:
             self._is_strict = False
+
+    @contextmanager
+    def counting(self):
+        """Yield the Traffic of the kernels that run meanwhile, which slows them."""
+        self._traffic = Traffic()
+        try:
+            yield self._traffic
+        finally:
+            self._traffic = None
 
     @contextmanager
     def compiling(self):

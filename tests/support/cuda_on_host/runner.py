@@ -2,6 +2,8 @@
 
 import ctypes
 import re
+from collections import Counter
+from dataclasses import dataclass, field
 from functools import cache
 
 from tests.support.cuda_on_host.building import HERE, library_of
@@ -33,10 +35,20 @@ class _Launch(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_void_p) for name in ("entry", "arguments")),
         *((name, ctypes.c_uint) for name in ("grid", "block", "cluster", "shared_bytes")),
-        ("flushes", ctypes.c_int),
-        ("allocations", ctypes.c_int),
+        *((name, ctypes.c_int) for name in ("flushes", "counts_sectors", "allocations")),
         ("spans", ctypes.c_void_p),
+        *((name, ctypes.c_size_t) for name in ("block_barriers", "cluster_barriers")),
     ]
+
+
+@dataclass
+class Traffic:
+    """What kernels have done. The counters go by the address of each allocation."""
+
+    bytes_read: Counter = field(default_factory=Counter)
+    sectors: Counter = field(default_factory=Counter)  # read or written. See sectors.h.
+    block_barriers: int = 0
+    cluster_barriers: int = 0
 
 
 @cache
@@ -60,7 +72,7 @@ class Kernel:
         found = _CLUSTER.search(source)
         self.name, self.source, self.cluster = name, source, int(found[1]) if found else 1
         # The host's switch flushes both precisions, and a GPU's only float32.
-        self._flushes = bool(re.search("float|__half", source.rpartition("__global__")[2]))
+        self._flushes = not re.search(r"typedef double Element|\(const double\* x", source)
 
     def _library(self):
         shared, choice = shared_build(_CLUSTER.sub("", self.source))
@@ -74,38 +86,42 @@ class Kernel:
         self._library().host_pack(ctypes.c_void_p(addresses), packed)
         return packed
 
-    def run(self, grid, block, shared_bytes, arguments, allocations):
-        """`allocations` has the sizes of what it may touch, by address. Return the bytes read."""
-        triples = [n for address, size in allocations.items() for n in (address, size, 0)]
-        spans = (ctypes.c_size_t * len(triples))(*triples)
+    def run(self, grid, block, shared_bytes, arguments, allocations, traffic=None):
+        """`allocations` has the sizes of what it may touch, by address."""
+        numbers = [n for address, size in allocations.items() for n in (address, size, 0, 0)]
+        spans = (ctypes.c_size_t * len(numbers))(*numbers)
         launch = _Launch(
             *(
                 ctypes.cast(self._library().host_entry, ctypes.c_void_p),
                 ctypes.addressof(arguments),
             ),
-            *(grid, block, self.cluster, shared_bytes, self._flushes),
+            *(grid, block, self.cluster, shared_bytes, self._flushes, traffic is not None),
             *(len(allocations), ctypes.addressof(spans)),
         )
         if fault := _scheduler().host_launch(ctypes.byref(launch)):
             raise KernelError(fault.decode())
-        return dict(zip(allocations, spans[2::3], strict=True))
+        if traffic is not None:
+            traffic.bytes_read.update(dict(zip(allocations, spans[2::4], strict=True)))
+            traffic.sectors.update(dict(zip(allocations, spans[3::4], strict=True)))
+            traffic.block_barriers += launch.block_barriers
+            traffic.cluster_barriers += launch.cluster_barriers
 
 
 def _layout_checks(struct, dtype, path="", offset=0):
     """Yield each field's name, and a C++ condition that it has this dtype's layout."""
-    for name, (field, start) in dtype.fields.items():
+    for name, (kind, start) in dtype.fields.items():
         member = f"decltype({struct}().{path}{name})"
         checks = [f"offsetof({struct}, {path}{name}) == {offset + start}"]
-        checks += [f"sizeof({member}) == {field.itemsize}"]
-        checks += [] if field.shape else [f"host_kind<{member}> == '{field.kind}'"]
+        checks += [f"sizeof({member}) == {kind.itemsize}"]
+        checks += [] if kind.shape else [f"host_kind<{member}> == '{kind.kind}'"]
         yield f"{struct}.{path}{name}", " && ".join(checks)
-        if field.base.names:
-            inner = f"{path}{name}{'[0]' * bool(field.shape)}."
-            yield from _layout_checks(struct, field.base, inner, offset + start)
+        if kind.base.names:
+            inner = f"{path}{name}{'[0]' * bool(kind.shape)}."
+            yield from _layout_checks(struct, kind.base, inner, offset + start)
 
 
 def check_layout(source, struct, dtype):
     """The driver is given bytes alone, so nothing else would notice a field that differs."""
     checks = [(struct, f"sizeof({struct}) == {dtype.itemsize}"), *_layout_checks(struct, dtype)]
-    lines = [f'static_assert({check}, "{field} differs");' for field, check in checks]
+    lines = [f'static_assert({check}, "{name} differs");' for name, check in checks]
     library_of("\n".join([source, *lines]), CHECKED, _scheduler()._name)

@@ -11,6 +11,7 @@
 #include <cstring>
 
 #include "checker.h"
+#include "sectors.h"
 
 namespace {
 
@@ -21,7 +22,7 @@ enum State { DONE, AT_WARP_BARRIER, AT_BLOCK_BARRIER, AT_CLUSTER_BARRIER };
 
 struct Span {
     char* begin;
-    size_t size, bytes_read;
+    size_t size, bytes_read, sectors;
 };
 
 // runner.py mirrors this.
@@ -29,8 +30,9 @@ struct Launch {
     void (*entry)(char*);
     char* arguments;
     unsigned grid, block, cluster, shared_bytes;
-    int flushes, allocations;
+    int flushes, counts_sectors, allocations;
     Span* spans;
+    size_t block_barriers, cluster_barriers;  // that have been passed
 };
 
 struct Copy {
@@ -55,6 +57,7 @@ uint4 shared[MOST_RANKS][MOST_SHARED_BYTES / sizeof(uint4)];
 void* scheduler_context[5];
 Launch launch;
 Checker checker;
+SectorCounter counter;
 Thread current;
 char error[200];
 
@@ -138,9 +141,11 @@ unsigned release_lanes(Fiber* warp, unsigned first) {
 
 void run_warp(unsigned first) {
     Fiber* warp = fibers[current.rank] + first;
-    for (unsigned ready = ~0u; ready && !*error; ready = *error ? 0 : release_lanes(warp, first))
+    for (unsigned ready = ~0u; ready && !*error; ready = *error ? 0 : release_lanes(warp, first)) {
+        counter.start_over();
         for (int lane = 0; lane < 32 && !*error; lane++)
             if (ready >> lane & 1) current.index = first + lane, resume(warp[lane]);
+    }
 }
 
 // Whether the first `ranks` blocks from `first` on have all stopped at one place.
@@ -164,7 +169,7 @@ void run_block() {
         State state = fibers[current.rank][0].state;
         checker.has_left[current.rank] = state == DONE;
         if (state != AT_BLOCK_BARRIER) return;
-        checker.pass_block_barrier(current.rank);
+        checker.pass_block_barrier(current.rank), launch.block_barriers++;
     }
 }
 
@@ -176,7 +181,7 @@ void run_cluster(unsigned first_block) {
         if (*error) return;
         if (!have_met(0, launch.cluster)) return record("divergent cluster barrier");
         if (fibers[0][0].state == DONE) return;
-        checker.pass_cluster_barrier();
+        checker.pass_cluster_barrier(), launch.cluster_barriers++;
     }
 }
 
@@ -185,6 +190,10 @@ void run_cluster(unsigned first_block) {
     if (size_t(address - running_stack()) < STACK_SIZE) return;
     if (access == READ && size_t(address - launch.arguments) < ARGUMENT_BYTES) return;
     if (const char* fault = checker.check(current, address, size, access)) fail(fault);
+    if (!launch.counts_sectors) return;
+    // This function is inlined, so the return address is the place of the access in the kernel.
+    if (Region* region = find(checker.allocations, address, size))
+        region->sectors += counter.add(__builtin_return_address(0), current.index, address, size);
 }
 
 }  // namespace
@@ -255,7 +264,7 @@ void __ubsan_handle_negate_overflow() { fail("integer overflow"); }
 void __ubsan_handle_divrem_overflow() { fail("integer overflow"); }
 
 // Returns the first fault, or an empty string.
-const char* host_launch(const Launch* given) {
+const char* host_launch(Launch* given) {
     launch = *given, *error = 0;
     for (unsigned rank = 0; rank < MOST_RANKS; rank++) {
         char* begin = (char*)shared[rank];
@@ -280,9 +289,11 @@ const char* host_launch(const Launch* given) {
     }
     for (int i = 0; i < launch.allocations; i++) {
         launch.spans[i].bytes_read = checker.allocations[i].bytes_read;
+        launch.spans[i].sectors = checker.allocations[i].sectors;
         checker.allocations[i].forget();
     }
     checker.allocations.clear();
+    *given = launch;
     return error;
 }
 }

@@ -6,8 +6,10 @@ from functools import cache
 from cylos._core.declarations.formula import formulas
 from cylos.gpu._source import formula_source
 
-_CALL = re.compile(r"return formula_(\w+)\(job, x\);")
-_PARTICULARS = re.compile(r"^    job\.(?!axes)\S+ = .*;\n|__launch_bounds__.*", re.MULTILINE)
+_CALL = re.compile(r"return formula_(\w+)\(options, x\);")
+_PARTICULARS = re.compile(
+    r"^    job\.\S+ = .*;\n|__launch_bounds__.*|(?<=#define CONSTANT_FIELDS).*", re.MULTILINE
+)
 
 keeps_constants = False
 
@@ -24,15 +26,16 @@ def _generalised(source):
     if call is None or call[1] == "custom":
         return source, 0
     names = [formula.name for formula in formulas()]
-    cases = " ".join(f"case {i}: return formula_{name}(job, x);" for i, name in enumerate(names))
+    cases = " ".join(
+        f"case {i}: return formula_{name}(options, x);" for i, name in enumerate(names)
+    )
     switch = f"""
-template <class real> __attribute__((noinline))
-Terms<real> chosen(const Job& job, Arguments<real> x) {{
+__attribute__((noinline)) Terms chosen(Options options, Arguments x) {{
     switch (host_choice()) {{ {cases} }}
     __builtin_trap();
 }}
 """
     choice, texts = names.index(call[1]), [formula_source(formula) for formula in formulas()]
-    shared = _CALL.sub("return chosen(job, x);", source)
+    shared = _CALL.sub("return chosen(options, x);", source)
     assert texts[choice] in shared
     return shared.replace(texts[choice], "".join(texts) + switch), choice

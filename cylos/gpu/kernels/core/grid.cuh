@@ -19,36 +19,58 @@ INLINE void write_value(const Job& job, Index group, double value) {
 
 // A thread's part in a grid-stride loop over a range: items begin + offset + n * step, below end.
 struct Slice {
-    Index range, begin, end, offset, step;
+    Index begin, end, offset, step;
 };
 
-// Call `work(slice)` on each of this thread's slices, and sum what it returns for each group.
+// Call `work(job, slice)` on each of this thread's slices, and sum what it returns for each group.
 // It returns the sum of the slice's losses in the first thread of an item, and 0 in the others.
 template <class Work> INLINE void for_each_slice(const Job& job, Work work) {
-    int threads = job.threads_per_piece, thread = thread_among(threads);
+    int threads = job.threads_per_piece, thread = thread_among(threads), bits = __ffs(threads) - 1;
     int item_bits = __ffs(job.threads_per_item) - 1, items_at_once = threads >> item_bits;
     for (Index block = blockIdx.x; block < job.blocks; block += gridDim.x) {
-        Index number = (block * blockDim.x + threadIdx.x) >> (__ffs(threads) - 1);  // of its piece
+        Index number = (block * blockDim.x + threadIdx.x) >> bits;  // of its piece
         Index range = quotient(number, job.pieces), piece = number - range * job.pieces;
         // Only a piece that fits in a warp can lie past the end. All its threads leave together,
-        // so none is left waiting in a reduction.
-        if (range >= job.ranges) return;
+        // so none is left waiting in a reduction. With tiles, they stay to help with the copies.
+        bool exists = range < job.ranges;
+        if (!exists && !job.is_tiled) return;
         Index begin = range * job.range_size, end = begin + job.range_size;
-        Index offset = piece * items_at_once + (thread >> item_bits);
-        double total = work(Slice{range, begin, end, offset, job.pieces * items_at_once});
-        if (!job.sums) continue;
-        if (items_at_once > 1) total = all_reduce_sum(threads, total);
+        Slice slice = {begin, end, thread >> item_bits, items_at_once};
+        if (job.is_tiled) {
+            // The block has a span of one range, or the whole of several short ones.
+            Index first_range = range - (threadIdx.x >> bits);
+            begin = first_range * job.range_size + piece * job.piece_items;
+            end = min(first_range + (blockDim.x >> bits), job.ranges) * job.range_size;
+            if (job.pieces > 1) end = min(end, begin + job.piece_items);
+        } else {
+            // The pieces of a range take its items in turn.
+            slice.offset += piece * items_at_once, slice.step *= job.pieces;
+        }
+        // An empty range may have no grad_output or denominator to read.
+        Scale scale = {};
+        if (exists && job.range_size && !job.has_own_scales) scale = grad_scale(job, range);
+        Sum<double> sum;
+        for_each_tile(job, begin, end, [&](Job& tile, Index first, Index last) {
+            Slice part = slice;
+            if (job.is_tiled) part.begin = max(part.begin, first);
+            if (job.is_tiled) part.end = max(min(part.end, last), part.begin);
+            tile.range_scale = scale;
+            sum.add(work(tile, part));
+        });
+        if (!job.sums || !exists) continue;
+        double total = sum.value();
+        if (items_at_once > 1) total = all_reduce(job, threads, total, Plus());
         if (thread == 0 && job.pieces > 1) job.piece_sums[number] = total;
         if (thread == 0 && job.pieces == 1) write_value(job, range, total);
     }
 }
 
-// `loss_of` takes an item, and returns its loss to at least the first of its threads.
-template <class real, class Loss> INLINE void for_each_item(const Job& job, Loss loss_of) {
-    for_each_slice(job, [&](const Slice& slice) {
-        Sum<real> sum;
+// `loss_of(job, item)` returns the item's loss to at least the first of its threads.
+template <class number = real, class Loss> INLINE void for_each_item(const Job& job, Loss loss_of) {
+    for_each_slice(job, [&](const Job& job, const Slice& slice) {
+        Sum<number> sum;
         for (Index item = slice.begin + slice.offset; item < slice.end; item += slice.step) {
-            real loss = loss_of(item);
+            number loss = loss_of(job, item);
             if (thread_in_item(job) != 0 || !job.writes_value) continue;
             if (job.sums) sum.add(loss);
             else write_value(job, item, loss);
@@ -62,6 +84,6 @@ INLINE void add_pieces(const Job& job) {
     Sum<double> sum;
     for (Index piece = threadIdx.x; piece < job.pieces; piece += blockDim.x)
         sum.add(job.piece_sums[blockIdx.x * job.pieces + piece]);
-    double total = all_reduce_sum(blockDim.x, sum.value());
+    double total = all_reduce(job, blockDim.x, sum.value(), Plus());
     if (threadIdx.x == 0) write_value(job, blockIdx.x, total);
 }

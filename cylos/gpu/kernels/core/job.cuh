@@ -19,20 +19,21 @@ struct Axis {
 
 struct Operand {
     char* data;
-    double imaginary;     // of a scalar from the host
+    double imaginary;  // of a scalar from the host
     Index class_stride;
-    Index dim_stride;     // along its other named dimension
-    Index stride;         // of its innermost axis
+    Index dim_stride;  // along its other named dimension
+    Index stride;      // of its innermost axis
     double low, high;
-    short has_bounds, bounds_magnitude;
-    int dtype;
-    int ndim, first_axis; // its axes in Job::axes, innermost first. ndim is 0 if it is absent.
+    signed char has_bounds, bounds_magnitude, dtype;
+    signed char loads_tile, stores_tile;  // See core/tiles.cuh.
+    unsigned char ndim, first_axis;  // in Job::axes, innermost first. ndim is 0 if it is absent.
+    unsigned tile_start, tile_class_stride;
 };
 
 // Items are numbered as in _core/plan.py, and cut into ranges. Each group is a range, unless no
 // items are summed together, and then they all form one range. Each range is cut into pieces.
 // An item or a piece is given 1, 2, 4, ... or 32 threads, a whole block, or a cluster of blocks.
-struct Job {
+struct Fields {
     Operand operands[ROLES];
     Index groups, group_size, classes;
     Index dims[MAX_DIMS];  // the lengths of the other named dimensions
@@ -40,6 +41,7 @@ struct Job {
     double options[OPTIONS];
     Index ignored_label;
     int has_ignored_label, has_results, writes_value;
+    int nonzero_options;  // a bit for each
     int is_scaled;       // by `scale`, `divisor` or a denominator
     int has_own_scales;  // whether the gradient's scale differs between the items of a range
     int summed;          // what is summed into the value: VALUE for losses, or a gradient's role
@@ -47,41 +49,47 @@ struct Job {
     Index ranges, range_size, pieces, blocks;
     int threads_per_item, threads_per_piece;
     int sums, round;
-    Index segments, segment_size;  // of a row that is split
-    unsigned kept_packs;           // of its row, that each thread keeps in shared memory
+    int is_tiled, tile_items;
+    Index piece_items, run_items;  // With tiles, a piece's items, and the evenly spaced ones.
+    Index sections, section_size;  // of a row that is split
+    int kept_packs, keeps_target, is_streamed;  // See softmax/kept.cuh.
     Index scratch_per_block;
     double* piece_sums;
     char* scratch;
     Bits* fault;  // the complement of ROLES * position + role for the first bad value, or null
-    const Axis* axes;
 };
 
-// The entry point copies the job to a local variable, so that it can replace fields by constants.
-// The axes are indexed at run time, which registers do not allow, so they stay in the argument.
 struct Argument {
-    Job job;
+    Fields job;
     Axis axes[MAX_AXES];
 };
 
-// The first bytes serve reductions, and the rest belongs to each kernel.
+// The derivatives' scale, grad_output / denominator, can overflow or underflow although the
+// derivatives do not. So an extreme scale is split into two factors. `first` multiplies the weights
+// and the formula's result, and `rest`, which is nearly always 1, is applied last.
+struct Scale {
+    real first, rest;
+
+    INLINE Scale weighted(real weight) const { return {times(weight, first), rest}; }
+    INLINE Scale and_then(real factor) const { return {times(first, factor), rest}; }
+    INLINE real of(real x) const { return times(first, x) * rest; }
+};
+
+// Constant fields are hidden by static members, so that dead code goes before it is optimised. An
+// operand's cannot be, so the entry point copies the job to a local variable, and overwrites them.
+// The axes are indexed at run time, which registers do not allow, so they stay in the argument.
+struct Job : Fields {
+    CONSTANT_FIELDS
+    const Axis* axes;
+    Scale range_scale;           // of the range at hand, unless its items have their own
+    mutable unsigned exchanges;  // how many this thread has made with other warps
+};
+
+// The first REDUCTION_BYTES serve exchanges, and the rest belongs to each kernel.
 extern __shared__ uint4 shared_memory[];
 INLINE uint4* own_shared_memory() { return shared_memory + REDUCTION_BYTES / sizeof(uint4); }
 
-// For each stored float type: its code, the type it is computed in, and how many fill a *pack*,
-// which is the 128 bits that one instruction can load or store.
-template <class T, int Code, class Real> struct Traits {
-    typedef Real real;
-    static constexpr bool is_float = true;
-    static constexpr int code = Code, pack = 16 / sizeof(T);
-};
-template <class T> struct Stored {
-    static constexpr bool is_float = false;
-};
-template <> struct Stored<__half> : Traits<__half, FLOAT16, float> {};
-template <> struct Stored<__nv_bfloat16> : Traits<__nv_bfloat16, BFLOAT16, float> {};
-template <> struct Stored<float> : Traits<float, FLOAT32, float> {};
-template <> struct Stored<double> : Traits<double, FLOAT64, double> {};
-template <class T> using RealOf = typename Stored<T>::real;
+INLINE bool is_nonzero(const Job& job, Option option) { return job.nonzero_options >> option & 1; }
 
 // Record a bad value. Of the complements, atomicMax keeps that of the lowest position.
 INLINE void report(const Job& job, Role role, Index position) {

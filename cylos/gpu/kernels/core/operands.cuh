@@ -13,15 +13,15 @@ INLINE Strip<number, N> gather(const char* address, Index stride) {
     Strip<number, N> strip;
     FOR_EACH(k, strip) {
         U x = *(const U*)(address + k * stride);
-        if constexpr (Stored<U>::is_float) strip.at[k] = convert<number>(RealOf<U>(x));
-        else strip.at[k] = number(x);
+        if constexpr (!Stored<U>::is_float) strip.at[k] = number(x);
+        else strip.at[k] = convert<number>(typename Stored<U>::real(x));
     }
     return strip;
 }
 
-template <class U, class real, int N>
-INLINE void scatter(char* address, Index stride, const Strip<real, N>& strip) {
-    FOR_EACH(k, strip) *(U*)(address + k * stride) = U(RealOf<U>(strip.at[k]));
+template <class U, class number, int N>
+INLINE void scatter(char* address, Index stride, const Strip<number, N>& strip) {
+    FOR_EACH(k, strip) *(U*)(address + k * stride) = U(typename Stored<U>::real(strip.at[k]));
 }
 
 // The switch is outside the loop, so that a strip's loads are in flight together.
@@ -49,8 +49,8 @@ INLINE Strip<number, N> gather_any(const char* address, Index stride, int dtype)
     return bytes;
 }
 
-template <class real, int N>
-INLINE void scatter_any(char* address, Index stride, int dtype, const Strip<real, N>& strip) {
+template <class number, int N>
+INLINE void scatter_any(char* address, Index stride, int dtype, const Strip<number, N>& strip) {
     switch (dtype) {
         case FLOAT16: return scatter<__half>(address, stride, strip);
         case BFLOAT16: return scatter<__nv_bfloat16>(address, stride, strip);
@@ -92,7 +92,7 @@ template <class number> INLINE number item_of(const Job& job, Role role, Index p
 
 // Set each value that is out of range to NaN, which the formulas then propagate. Report the first
 // of them, unless its weight is 0.
-template <class real, int N>
+template <int N>
 INLINE void validate(const Job& job, Role role, Index position, Strip<real, N>& x,
                      const Strip<real, N>& weight) {
     if (!job.operands[role].has_bounds) return;

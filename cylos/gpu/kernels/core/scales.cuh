@@ -4,19 +4,7 @@ INLINE double denominator_of(const Job& job, Index group) {
     return job.divisor * item_of<double>(job, DENOMINATOR, group);
 }
 
-// The derivatives' scale, grad_output / denominator, can overflow or underflow although the
-// derivatives do not. So an extreme scale is split into two factors. `first` multiplies the weights
-// and the formula's result, and `rest`, which is nearly always 1, is applied last.
-template <class real> struct Scale {
-    real first, rest;
-
-    INLINE Scale weighted(real weight) const { return {times(weight, first), rest}; }
-    INLINE Scale and_then(real factor) const { return {times(first, factor), rest}; }
-    INLINE real of(real x) const { return times(first, x) * rest; }
-};
-
-template <class real, class number>
-INLINE Scale<real> scale_for(number numerator, number denominator) {
+template <class number> INLINE Scale scale_for(number numerator, number denominator) {
     constexpr number limit = sizeof(real) == 8 ? 0x1p768 : 0x1p96;
     if (denominator == 0) return {0, 1};
     number size = fabs(numerator), by = fabs(denominator);
@@ -28,7 +16,7 @@ INLINE Scale<real> scale_for(number numerator, number denominator) {
 }
 
 // The scale of a group's derivatives, before any weights.
-template <class real> INLINE Scale<real> grad_scale(const Job& job, Index group) {
+INLINE Scale grad_scale(const Job& job, Index group) {
     double numerator = item_of<double>(job, GRAD_OUTPUT, group) * job.scale;
-    return scale_for<real>(numerator, denominator_of(job, group));
+    return scale_for(numerator, denominator_of(job, group));
 }

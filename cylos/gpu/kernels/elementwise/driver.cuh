@@ -1,13 +1,14 @@
 // The driver of the elementwise losses.
 
 // What a formula takes and returns, for one element. The order is that of Formula.trace.
-template <class real> using Arguments = Strip<real, ARGUMENTS>;
-template <class real> struct Terms {
+typedef Strip<real, ARGUMENTS> Arguments;
+typedef Strip<real, OPTIONS> Options;
+struct Terms {
     real loss, hessian;
-    Arguments<real> grads;
+    Arguments grads;
 };
 
-template <class T, int N> INLINE Strip<RealOf<T>, N> load_weights(const Items<T, N>& items) {
+template <int N> INLINE Strip<real, N> load_weights(const Items<N>& items) {
     if (!has(items.job, WEIGHT)) return items.load(SAMPLE_WEIGHT);
     auto weight = items.load(WEIGHT);
     if (!has(items.job, SAMPLE_WEIGHT)) return weight;
@@ -16,8 +17,11 @@ template <class T, int N> INLINE Strip<RealOf<T>, N> load_weights(const Items<T,
     return weight;
 }
 
-template <class T, class Formula> INLINE void elementwise(const Job& job, Formula formula) {
-    typedef RealOf<T> real;
+template <class Formula> INLINE void elementwise(const Job& job, Formula formula) {
+    // The shuffle changes nothing, but keeps the compiler from converting again inside the loop.
+    Options options = {};
+    FOR_EACH(i, options) if (is_nonzero(job, Option(i)))
+        options.at[i] = __shfl_xor_sync(~0u, real(job.options[i]), 0);
     bool has_derivatives = job.summed != VALUE || has(job, HESSIAN);
 #pragma unroll
     for (int a = 0; a < ARGUMENTS; a++) has_derivatives |= has(job, Role(GRAD_0 + a));
@@ -30,23 +34,19 @@ template <class T, class Formula> INLINE void elementwise(const Job& job, Formul
                            (sizeof(real) == 8 || job.operands[GRAD_OUTPUT].dtype != FLOAT64);
     bool divides_each = job.writes_value && !job.sums && job.is_scaled;
     bool takes_packs = has_own_scales == has_real_scales && !divides_each;
-    for_each_slice(job, [&](const Slice& slice) {
+    for_each_slice(job, [&](const Job& job, const Slice& slice) {
         LongSum sum;
-        Scale<real> range_scale = {};
-        // An empty range may have no grad_output or denominator to read.
-        if (has_derivatives && !has_own_scales && slice.begin < slice.end)
-            range_scale = grad_scale<real>(job, slice.range);
-        for_each_strip<T>(job, slice, ARGUMENT_0, takes_packs, [&](auto items) {
+        for_each_strip(job, slice, ARGUMENT_0, takes_packs, [&](auto items) {
             constexpr int N = decltype(items)::size;
             Strip<Strip<real, N>, ARGUMENTS> given;
             FOR_EACH(a, given) given.at[a] = items.load(Role(ARGUMENT_0 + a));
             auto weight = load_weights(items);
-            auto scales = repeated<N>(range_scale);
+            auto scales = repeated<N>(job.range_scale);
             if (has_real_scales) {
                 auto incoming = items.load(GRAD_OUTPUT);
-                FOR_EACH(k, weight) scales.at[k] = scale_for<real>(incoming.at[k], real(1));
+                FOR_EACH(k, weight) scales.at[k] = scale_for(incoming.at[k], real(1));
             } else if (N == 1 && has_own_scales) {
-                scales.at[0] = grad_scale<real>(job, items.first);
+                scales.at[0] = grad_scale(job, items.first);
             }
             if (has(job, WEIGHT) || has(job, SAMPLE_WEIGHT))
                 FOR_EACH(k, weight) scales.at[k] = scales.at[k].weighted(weight.at[k]);
@@ -55,9 +55,9 @@ template <class T, class Formula> INLINE void elementwise(const Job& job, Formul
 
             Strip<real, N> loss, grads[ARGUMENTS], hessian;
             FOR_EACH(k, weight) {
-                Arguments<real> arguments;
+                Arguments arguments;
                 FOR_EACH(a, given) arguments.at[a] = given.at[a].at[k];
-                Terms<real> terms = formula(job, arguments);
+                Terms terms = formula(options, arguments);
                 loss.at[k] = times(weight.at[k], terms.loss);
                 FOR_EACH(a, terms.grads) grads[a].at[k] = scales.at[k].of(terms.grads.at[a]);
                 hessian.at[k] = scales.at[k].of(nan_if_nan(terms.grads.at[0], terms.hessian));

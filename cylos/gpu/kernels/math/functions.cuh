@@ -11,6 +11,9 @@ INLINE float not_a_number() { return __uint_as_float(0x7fc00000u); }
 INLINE float nearest_normal(float x) { return fmin(fmax(x, 0x1p-126f), 0x1.fffffep127f); }
 INLINE double nearest_normal(double x) { return fmax(x, 0x1p-1022); }
 
+INLINE float at_most_finite(float x) { return fmin(x, 0x1.fffffep127f); }
+INLINE double at_most_finite(double x) { return fmin(x, 0x1.fffffffffffffp1023); }
+
 // max(x, floor), with a NaN x kept.
 template <class real> INLINE real at_least(real x, real floor) { return x < floor ? floor : x; }
 
@@ -46,6 +49,16 @@ INLINE float two_to(float n) {
 INLINE double two_to(double n) {
     return __longlong_as_double((long long)(int(fmax(n, -1023.0)) + 1023) << 52);
 }
+
+// The greatest power of 2 that is at most x, which must be positive and normal.
+INLINE float power_of_two_below(float x) { return __uint_as_float(__float_as_uint(x) >> 23 << 23); }
+INLINE double power_of_two_below(double x) {
+    return __longlong_as_double(bit_cast<long long>(x) >> 52 << 52);
+}
+
+// x clamped to [0, 1], and 0 for NaN. In float32 that is one instruction.
+INLINE float saturated(float x) { return __saturatef(x); }
+INLINE double saturated(double x) { return fmin(fmax(x, 0.0), 1.0); }
 
 // The CPU has faster versions of these for narrow domains. Here CUDA's own functions serve for all.
 template <class real> INLINE real exp_any(real x) { return exp(x); }

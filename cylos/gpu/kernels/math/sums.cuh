@@ -13,10 +13,33 @@ template <class real> struct Sum {
         carry += (total - (next - taken)) + (x - taken);
         total = next;
     }
+    // This may miss the rounding of a term that outweighs the total. Such errors add up to at most
+    // one eps of the terms' sizes.
+    INLINE void add_quickly(real x) {
+        real next = total + x;
+        carry += x - (next - total);
+        total = next;
+    }
     // Once the total is infinite the carry is NaN, and must be left out.
     INLINE double value() const { return carry == carry ? double(total) + carry : total; }
     INLINE real rounded() const { return carry == carry ? total + carry : total; }
 };
+
+template <int N> INLINE void add_each(Strip<Sum<real>, N>& sums, const Strip<real, N>& values) {
+    FOR_EACH(k, sums) sums.at[k].add(values.at[k]);
+}
+
+template <int N> INLINE Strip<real, N> rounded(const Strip<Sum<real>, N>& sums) {
+    Strip<real, N> values;
+    FOR_EACH(k, sums) values.at[k] = sums.at[k].rounded();
+    return values;
+}
+
+template <int N> INLINE Strip<Sum<real>, N> as_sums(const Strip<real, N>& values) {
+    Strip<Sum<real>, N> sums;
+    FOR_EACH(k, sums) sums.at[k].total = values.at[k];
+    return sums;
+}
 
 // The fallback for a strip whose float32 sum overflows. If it were inlined, the compiler would
 // compute it for every strip and select the result, rather than branch.

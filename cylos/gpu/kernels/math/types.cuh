@@ -1,8 +1,28 @@
-// What all the other files build on.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+// What all the other files build on. A kernel is compiled for one `Element`, the type in which its
+// input is stored, which gpu/_source.py defines.
 
+// One call that is not inlined would put the job in memory, and lose the constants in it.
 #define INLINE __device__ __forceinline__
+
+// For each stored float type: its code, and the type that it is computed in.
+template <int Code, class Real> struct Float {
+    typedef Real real;
+    static constexpr bool is_float = true;
+    static constexpr int code = Code;
+};
+template <class T> struct Stored {
+    static constexpr bool is_float = false;
+};
+template <> struct Stored<__half> : Float<FLOAT16, float> {};
+template <> struct Stored<__nv_bfloat16> : Float<BFLOAT16, float> {};
+template <> struct Stored<float> : Float<FLOAT32, float> {};
+template <> struct Stored<double> : Float<FLOAT64, double> {};
+
+typedef Stored<Element>::real real;
+constexpr bool IS_HALF = sizeof(Element) == 2;
+// A *pack* is the 128 bits that one instruction can load or store, and has this many elements.
+// Device memory moves in *sectors* of two packs.
+constexpr int PACK = 16 / sizeof(Element), SECTOR_BYTES = 32;
 
 // A thread's N consecutive elements, in registers.
 template <class V, int N> struct Strip {

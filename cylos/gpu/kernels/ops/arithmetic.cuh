@@ -1,9 +1,9 @@
 // addcmul and addcdiv: x + (value * a) * b and x + (value * a) / b.
 
-template <class T, bool Divides> INLINE void combine_reals(const Job& job) {
-    RealOf<T> value = item_of<RealOf<T>>(job, COEFFICIENT, 0);
-    for_each_slice(job, [&](const Slice& slice) {
-        for_each_strip<T>(job, slice, RESULT, true, [&](auto items) {
+template <bool Divides> INLINE void combine_reals(const Job& job) {
+    real value = item_of<real>(job, COEFFICIENT, 0);
+    for_each_slice(job, [&](const Job& job, const Slice& slice) {
+        for_each_strip(job, slice, RESULT, true, [&](auto items) {
             auto x = items.load(INPUT), a = items.load(TENSOR1), b = items.load(TENSOR2);
             FOR_EACH(k, x) {
                 x.at[k] += Divides ? (value * a.at[k]) / b.at[k] : (value * a.at[k]) * b.at[k];
@@ -15,7 +15,7 @@ template <class T, bool Divides> INLINE void combine_reals(const Job& job) {
 }
 
 template <class Combine> INLINE void for_each_result(const Job& job, Combine combine) {
-    for_each_slice(job, [&](const Slice& slice) {
+    for_each_slice(job, [&](const Job& job, const Slice& slice) {
         for (Index i = slice.begin + slice.offset; i < slice.end; i += slice.step)
             combine(i, address_of(job, RESULT, i), job.operands[RESULT].dtype);
         return 0.0;
@@ -36,7 +36,7 @@ INLINE void combine_integers(const Job& job) {
     });
 }
 
-template <class real> struct Complex {
+struct Complex {
     real re, im;
 
     INLINE Complex operator*(Complex z) const {
@@ -55,18 +55,18 @@ template <class real> struct Complex {
     }
 };
 
-template <class real, bool Divides> INLINE void combine_complexes(const Job& job) {
+template <bool Divides> INLINE void combine_complexes(const Job& job) {
     for_each_result(job, [&](Index i, char* result, int) {
         auto at = [&](Role role) {
             const Operand& operand = job.operands[role];
             const char* address = address_of(job, role, i);
-            Complex<real> z = {read_any<real>(address, operand.dtype), real(operand.imaginary)};
+            Complex z = {read_any<real>(address, operand.dtype), real(operand.imaginary)};
             if (operand.dtype == COMPLEX64) z.im = real(((const float*)address)[1]);
             if (operand.dtype == COMPLEX128) z.im = real(((const double*)address)[1]);
             return z;
         };
-        Complex<real> x = at(INPUT), scaled = at(COEFFICIENT) * at(TENSOR1), b = at(TENSOR2);
-        Complex<real> term = Divides ? scaled / b : scaled * b;
-        *(Complex<real>*)result = {x.re + term.re, x.im + term.im};
+        Complex x = at(INPUT), scaled = at(COEFFICIENT) * at(TENSOR1), b = at(TENSOR2);
+        Complex term = Divides ? scaled / b : scaled * b;
+        *(Complex*)result = {x.re + term.re, x.im + term.im};
     });
 }

@@ -1,5 +1,4 @@
-// Softmax and its cross-entropy, for one row or one segment of it. There are three passes: for the
-// max, for the sums, and for the gradient. The CPU's ops/cross_entropy.pxi derives the formulas.
+// Softmax and its cross-entropy. The CPU's ops/cross_entropy.pxi derives the formulas.
 //
 // Each class has a *coefficient* c: its smoothed target probability times its weight. With
 // coef_sum = sum(c) and gap_sum = sum(c * gap), the loss is
@@ -11,242 +10,197 @@
 // target's gradient in place of the Hessian.
 enum Goal { SOFTMAX, LOG_SOFTMAX, IDS, FOCAL, ADJUSTED_IDS, PROBABILITIES, LEARNED_PROBABILITIES };
 
-template <class T, Goal Kind, bool MayOverflow>
-struct EntropyRow : SoftmaxRow<T, KeptPart<T, MayOverflow>> {
-    typedef SoftmaxRow<T, KeptPart<T, MayOverflow>> Base;
-    typedef RealOf<T> real;
-    using Base::job, Base::row, Base::sample, Base::logits;
+template <Goal Kind> struct EntropyRow : SoftmaxRow {
     static constexpr bool has_ids = IDS <= Kind && Kind <= ADJUSTED_IDS, is_general = Kind > FOCAL;
     static constexpr bool has_target_grad = Kind == LEARNED_PROBABILITIES;
     static constexpr Role output = Kind < IDS ? RESULT : INPUT_GRAD;
+    static constexpr Role second_output = has_target_grad ? TARGET_GRAD : HESSIAN;
 
-    struct Statistics : Softmax<real> {
-        real coef_sum, gap_sum;
-    };
+    // The tally's own sums leave out label_coefficient().
+    enum { COEF_SUM, GAP_SUM };
+    typedef Tally<1, is_general ? 2 : 0> Totals;
+    Totals tally;
+    SoftCap cap = {is_general && is_nonzero(job, SOFTCAP),
+                   nearest_normal(real(job.options[SOFTCAP]))};
+    bool is_smoothed = is_general && is_nonzero(job, LABEL_SMOOTHING);
+    double smoothing = is_general ? job.options[LABEL_SMOOTHING] : 0;
+    real unsmoothed = real(1 - smoothing), z_loss = is_general ? real(job.options[Z_LOSS]) : 0;
+    real uniform = is_smoothed ? real(smoothing / job.classes) : 0;
 
     INLINE EntropyRow(const Job& job, Index row, Index begin, Index end)
-        : Base(job, row, begin, end, has_ids) {}
+        : SoftmaxRow(job, row, begin, end, has_ids, output) {}
 
-    INLINE bool is_read() const { return Base::is_read() || Kind == PROBABILITIES; }
+    INLINE bool is_read() const { return job.has_results || Kind == PROBABILITIES; }
     INLINE bool has_output() const { return has_target_grad || has(job, output); }
     INLINE bool has_hessian() const { return is_general && !has_target_grad && has(job, HESSIAN); }
-    INLINE real z_loss() const { return is_general ? real(job.options[Z_LOSS]) : real(0); }
-    INLINE real softcap() const { return nearest_normal(real(job.options[SOFTCAP])); }
-    INLINE bool has_cap() const { return is_general && bit_cast<Bits>(job.options[SOFTCAP]); }
-
-    // The soft cap's second derivative over its first, for the chain rule in the Hessian.
-    INLINE real curvature_over_slope(real x) const { return -2 * tanh(x / softcap()) / softcap(); }
-
-    // softcap * tanh(x / softcap). That would turn a logit of -inf into -softcap, and so unmask its
-    // class, so -inf is left as it is.
-    template <int N> INLINE Strip<real, N> capped(Strip<real, N> x) const {
-        if (has_cap()) FOR_EACH(k, x) {
-            // A tiny ratio may have underflowed. The cap changes no digit there, so keep x itself.
-            real ratio = x.at[k] / softcap();
-            bool stays = fabs(ratio) < real(1e-9) || x.at[k] == real(-infinity());
-            if (!stays) x.at[k] = softcap() * tanh(ratio);
-        }
-        return x;
-    }
+    // Whether coefficients() is the same for every class.
+    INLINE bool is_uniform() const { return has_ids && !(is_smoothed && has(job, WEIGHT)); }
 
     // Each class's coefficient. For class ids this is only what smoothing gives to every class, and
     // the label has label_coefficient() on top.
-    struct Coefficients {
-        const EntropyRow& of;
-        Run<T> targets, weights;
-        real unsmoothed, uniform;
-
-        template <int N> INLINE Strip<real, N> at(Place<N> place) const {
-            auto c = repeated<N>(uniform);
-            if constexpr (!has_ids) {
-                c = targets.load(place);
-                Index position = of.row * of.job.classes + place.index();
-                validate(of.job, TARGET, position, c, repeated<N>(real(1)));
-                FOR_EACH(k, c) c.at[k] = c.at[k] * unsmoothed + uniform;
-            }
-            return weighted(place, c);
+    template <int N> INLINE Strip<real, N> coefficients(Place<N> place) const {
+        auto c = repeated<N>(uniform);
+        if constexpr (!has_ids) {
+            c = logits.target().load(place);
+            validate(job, TARGET, row * job.classes + place.index(), c, repeated<N>(real(1)));
+            FOR_EACH(k, c) c.at[k] = c.at[k] * unsmoothed + uniform;
         }
+        return is_uniform() ? c : weighted(place, c);
+    }
 
-        template <int N> INLINE Strip<real, N> weighted(Place<N> place, Strip<real, N> c) const {
-            if (!has(of.job, WEIGHT)) return c;
-            auto by = weights.load(place);
-            FOR_EACH(k, c) c.at[k] = times(c.at[k], by.at[k]);
-            return c;
-        }
-    };
-
-    INLINE Coefficients coefficients() const {
-        double smoothing = job.options[LABEL_SMOOTHING];
-        return {*this, row_of<T>(job, TARGET, row), row_of<T>(job, WEIGHT, row),
-                real(1 - smoothing), smoothing == 0 ? real(0) : real(smoothing / job.classes)};
+    template <int N> INLINE Strip<real, N> weighted(Place<N> place, Strip<real, N> c) const {
+        if (!has(job, WEIGHT)) return c;
+        auto by = row_of(job, WEIGHT, row).load(place);
+        FOR_EACH(k, c) c.at[k] = times(c.at[k], by.at[k]);
+        return c;
     }
 
     INLINE real label_coefficient() const {
-        return is_general ? times(coefficients().unsmoothed, sample.label_weight)
-                          : sample.label_weight;
+        return has_ids ? times(unsmoothed, sample.label_weight) : 0;
     }
 
-    INLINE Statistics measure(int, const Statistics&) const {
-        bool has_label = has_ids && this->holds_label();
-        real label_logit = has_label ? logits.row.at(sample.label) : real(0);
-        Coefficients targets = coefficients();
+    // The cap rises with the logit, so only the largest needs it. If its rounding puts another
+    // logit slightly higher, that one's gap is slightly negative, which does no harm.
+    INLINE Strip<real, 1> largest() const { return cap.of(SoftmaxRow::largest()).logits; }
 
-        real row_max = -infinity();
-        // Capping only the max would be cheaper, but tanh's rounding may reorder the logits.
-        logits.for_each([&](auto, auto x) { row_max = running_max(row_max, capped(x)); });
-        row_max = all_reduce_max(job.threads_per_item, row_max);
-
-        Tally<real> tally = {row_max};
-        Sum<real> coef_sum, gap_sum;
-        logits.for_each([&](auto place, auto x) {
-            x = capped(x);
-            tally.add_logits(x);
+    INLINE void add(Totals& totals) const {
+        const RowPart& part = logits.part;
+        real top = totals.maxima.at[0];
+        part.for_each([&](auto place, auto x) {
+            x = cap.of(x).logits;
+            real gap_sum = 0;
+            totals.add_logits(0, x, {}, [&](int, real gap, real) { gap_sum += uniform * gap; });
             if constexpr (is_general) {
-                auto c = targets.at(place);
-                FOR_EACH(k, x) x.at[k] = times(c.at[k], gap_below(row_max, x.at[k]));
-                coef_sum.add(total_of(c)), gap_sum.add(total_of(x));
+                if (!is_uniform()) {
+                    auto c = coefficients(place);
+                    FOR_EACH(k, x) x.at[k] = times(c.at[k], gap_below(top, x.at[k]));
+                    totals.own(COEF_SUM).add(total_of(c)), gap_sum = total_of(x);
+                }
+                if (!has_ids || is_smoothed) totals.own(GAP_SUM).add_quickly(gap_sum);
             }
         });
-        Statistics s =
-            is_general ? of_row(tally, coef_sum, gap_sum) : Statistics{tally.of_row(job)};
-        if (has_label) {
-            real gap = gap_below(row_max, capped(repeated<1>(label_logit)).at[0]);
-            s.coef_sum += label_coefficient(), s.gap_sum += times(label_coefficient(), gap);
-        }
-        return s;
+        if constexpr (is_general)
+            if (is_uniform() && part.team.thread == 0)
+                totals.own(COEF_SUM).add(uniform * real(part.end - part.begin));
     }
 
-    template <class Part>
-    INLINE Statistics merge(int, Segments<Part> parts, const Statistics&) const {
-        Tally<real> tally = {parts.max_of([](auto& part) { return part.row_max; })};
-        Sum<real> coef_sum, gap_sum;
-        parts.for_each([&](const Statistics& part) {
-            real gap = real(tally.add_segment(part));
-            coef_sum.add(part.coef_sum), gap_sum.add(part.gap_sum + times(part.coef_sum, gap));
-        });
-        return of_row(tally, coef_sum, gap_sum);
+    INLINE void raise(Totals& totals, Strip<Rise, 1> rises) const {
+        totals.own(GAP_SUM).add(times(totals.own(COEF_SUM).rounded(), real(rises.at[0].gap)));
     }
 
-    INLINE Statistics of_row(const Tally<real>& tally, Sum<real> coefs, Sum<real> gaps) const {
-        real coef_sum = coefs.rounded(), gap_sum = gaps.rounded();
-        Softmax<real> softmax = tally.of_row(job, coef_sum, gap_sum);
-        return {softmax, coef_sum, gap_sum};
+    INLINE real own_sum(int i) {
+        if constexpr (is_general) return tally.own(i).rounded();
+        else return 0;
+    }
+    INLINE real coef_sum() { return own_sum(COEF_SUM) + label_coefficient(); }
+    INLINE real lse_grad() { return coef_sum() + times(2 * z_loss, tally.softmax().lse()); }
+    INLINE real label_gap() const {
+        return gap_below(tally.maxima.at[0], cap.of(repeated<1>(label_logit)).logits.at[0]);
     }
 
     // The factors by which the focal loss multiplies the cross-entropy, and its gradient.
-    INLINE Strip<real, 2> focal(const Statistics& s) const {
+    INLINE Strip<real, 2> focal() {
         if (Kind != FOCAL) return {1, 1};
-        real gap = s.coef_sum == 0 ? real(0) : s.gap_sum / s.coef_sum;  // the label's
-        return focal_factors<real>({gap + log1p(s.defined_other_exps()), real(job.options[GAMMA])});
+        real log_loss = label_gap() + tally.softmax().log_total();
+        return focal_factors({log_loss, real(job.options[GAMMA])});
     }
 
-    INLINE real conclude(const Statistics& s) const {
+    INLINE real conclude() {
+        Softmax s = tally.softmax();
         if (Kind < IDS) return s.lse();
-        real log_total = log1p(s.defined_other_exps()), lse = s.row_max + log_total;
-        real penalty = times(z_loss(), lse * lse);
-        real log_loss = s.coef_sum * log_total + s.gap_sum;
-        return times(sample.factor(), focal(s).at[0] * (log_loss + penalty));
+        real log_total = s.log_total(), lse = s.row_max + log_total;
+        real gap_sum = own_sum(GAP_SUM) + times(label_coefficient(), label_gap());
+        real log_loss = coef_sum() * log_total + gap_sum;
+        return times(sample.factor(), focal().at[0] * (log_loss + times(z_loss, lse * lse)));
     }
 
-    INLINE void write(const Statistics& s) const {
-        if (this->is_masked()) {
-            if (is_general) this->clear_if_given(has_target_grad ? TARGET_GRAD : HESSIAN);
-            this->clear_if_given(output);
-        } else if constexpr (Kind == LOG_SOFTMAX) {
-            write_log_softmax(s);
-        } else if constexpr (is_general) {
-            write_derivatives(s, row_scale(job, row, sample.factor()));
-        } else {
-            write_softmax(s, row_scale(job, row, sample.factor()));
+    INLINE void write() {
+        Softmax s = tally.softmax();
+        Run results = result(output);
+        if constexpr (Kind == LOG_SOFTMAX) {
+            real log_total = s.log_total();
+            return logits.for_each([&](auto place, auto x) {
+                FOR_EACH(k, x) x.at[k] = -gap_below(s.row_max, x.at[k]) - log_total;
+                results.store(place, x);
+            });
         }
-    }
+        Scale scale = row_scale(job, row, sample.factor());
+        if (scale.first == 0) return clear();
 
-    INLINE void write_log_softmax(const Statistics& s) const {
-        Run<T> result = row_of<T>(job, output, row);
-        real log_total = log1p(s.defined_other_exps());
-        logits.for_each([&](auto place, auto x) {
-            FOR_EACH(k, x) x.at[k] = -gap_below(s.row_max, x.at[k]) - log_total;
-            result.store(place, x);
+        // The gradient is lse_grad * p - c. The exponentials are at most 1, so the scale's two
+        // factors can be merged here. Where their product underflows, so would the results.
+        real slope = Kind < IDS ? real(1) : lse_grad() * focal().at[1];
+        real factor = scale.of(slope) / s.total(), offset = uniform ? scale.of(uniform) : 0;
+        // A NaN logit's gap is clamped to 0, but then `factor` is already NaN.
+        ClampedGaps gaps = {s.row_max};
+        auto exp_at = [&](real x) {
+            return cap.exists ? exp_of_gap(x - s.row_max) : gaps.exp_of(gaps.of(x));
+        };
+        bool is_plain = !is_general || (IS_HALF && is_uniform() && !has_hessian());
+        Derivatives derivatives = {*this, s, scale, lse_grad()};
+        auto at_every_class = [&](auto place, auto x) {
+            if (!is_plain) return derivatives.store(place, x, coefficients(place));
+            auto [y, slopes] = cap.of(x, false);
+            FOR_EACH(k, x) x.at[k] = (factor * exp_at(y.at[k]) - offset) * slopes.at[k];
+            results.store(place, x);
+        };
+        for_each_then(at_every_class, [&](Place<1> place, Strip<real, 1> x) {
+            if (is_general)
+                derivatives.store(place, x, {coefficients(place).at[0] + label_coefficient()});
+            else
+                results.set(place.first, times(factor, (exp_at(x.at[0]) - 1) - s.other_exps()));
         });
     }
 
-    // Write the softmax p, or for class ids the gradient, which is a multiple of p - one_hot.
-    INLINE void write_softmax(const Statistics& s, Scale<real> scale) const {
-        Run<T> result = row_of<T>(job, output, row);
-        // The exponentials are at most 1, so the scale's two factors can be merged here. Where
-        // their product underflows, so would the results.
-        real factor = scale.of(has_ids ? s.coef_sum * focal(s).at[1] : real(1));
-        factor /= 1 + s.defined_other_exps();
-        if (scale.first == 0) factor = 0;
-        // At an infinite max, x - row_max is NaN, and fmin turns that into 0 without a comparison.
-        // It does the same for a NaN logit, but then `factor` is already NaN.
-        auto exp_at = [&](real x) { return exp_of_gap(fmin(x - s.row_max, real(0))); };
-        logits.for_each_then(
-            sample.label,
-            [&](auto place, auto x) {
-                FOR_EACH(k, x) x.at[k] = factor * exp_at(x.at[k]);
-                result.store(place, x);
-            },
-            [&](Place<1> place, real x) {
-                result.store(place, repeated<1>(times(factor, (exp_at(x) - 1) - s.other_exps())));
-            });
-    }
+    // All that a general goal writes, with the digits of a class whose p is near 1 or near 0.
+    struct Derivatives {
+        const EntropyRow& of;
+        Softmax s;
+        Scale scale;
+        real lse_grad;
+        Scale over_total = scale.and_then(1 / s.total());
+        real log_total = nan_if_nan(lse_grad, s.log_total());
 
-    INLINE void write_derivatives(const Statistics& s, Scale<real> scale) const {
-        Run<T> grads = row_of<T>(job, output, row);
-        Run<T> second_output = row_of<T>(job, has_target_grad ? TARGET_GRAD : HESSIAN, row);
-        Coefficients targets = coefficients();
-        Scale<real> over_total = scale.and_then(1 / (1 + s.defined_other_exps()));
-        real lse_grad = s.coef_sum + times(2 * z_loss(), s.lse());
-        real log_total = nan_if_nan(s.coef_sum, log1p(s.defined_other_exps()));
-        auto store = [&](auto place, auto x, auto c) {
-            auto gap = capped(x), e = x, grad = x;
-            FOR_EACH(k, x) gap.at[k] = gap_below(s.row_max, gap.at[k]);
+        template <int N>
+        INLINE void store(Place<N> place, Strip<real, N> x, Strip<real, N> c) const {
+            auto [gaps, slopes] = of.cap.of(x);
+            auto e = x, grad = x;
+            Run second = row_of(of.job, second_output, of.row);
+            FOR_EACH(k, x) gaps.at[k] = gap_below(s.row_max, gaps.at[k]);
             if constexpr (has_target_grad) {
                 // The target's gradient is (1 - smoothing) * weight * -log(p). Since p may
                 // underflow, -log(p) is taken as gap + log_total.
-                auto g = targets.weighted(place, repeated<decltype(x)::size>(targets.unsmoothed));
-                FOR_EACH(k, x) g.at[k] = scale.of(times(g.at[k], gap.at[k] + log_total));
-                second_output.store(place, g);
-                if (!has(job, output)) return;
+                auto g = of.weighted(place, repeated<N>(of.unsmoothed));
+                FOR_EACH(k, x) g.at[k] = scale.of(times(g.at[k], gaps.at[k] + log_total));
+                second.store(place, g);
+                if (!has(of.job, output)) return;
             }
-            // The gradient is lse_grad * p - c, which would cancel where p is near 1. So compute it
-            // times the total, as (lse_grad * e - c) - c * other_exps, and divide when storing.
-            // The Hessian's diagonal carries the same factor.
+            // lse_grad * p - c would cancel where p is near 1. So compute it times the total, as
+            // (lse_grad * e - c) - c * other_exps, and divide when storing. The Hessian's diagonal
+            // carries the same factor.
             FOR_EACH(k, x) {
-                e.at[k] = upscaled_exp(-gap.at[k]);
+                e.at[k] = upscaled_exp(-gaps.at[k]);
                 grad.at[k] = times_upscaled(lse_grad, e.at[k]) - c.at[k];
                 grad.at[k] -= c.at[k] * s.other_exps();
             }
-            auto slope = x;
-            if (has_cap()) FOR_EACH(k, x) slope.at[k] = sech_squared(x.at[k] / softcap());
-            if (has_hessian()) {
-                FOR_EACH(k, x) c.at[k] = curvature(s, lse_grad, e.at[k]);
-                if (has_cap()) FOR_EACH(k, x) {
-                    real ratio = curvature_over_slope(x.at[k]);
-                    c.at[k] = (c.at[k] * slope.at[k] + grad.at[k] * ratio) * slope.at[k];
+            if (of.has_hessian()) {
+                FOR_EACH(k, x) {
+                    real h = curvature(e.at[k]), slope = slopes.at[k];
+                    if (of.cap.exists) h = (h * slope + grad.at[k] * of.cap.bend(x.at[k])) * slope;
+                    c.at[k] = over_total.of(h);
                 }
-                FOR_EACH(k, x) c.at[k] = over_total.of(c.at[k]);
-                second_output.store(place, c);
+                second.store(place, c);
             }
-            if (has_cap()) FOR_EACH(k, x) grad.at[k] *= slope.at[k];
-            FOR_EACH(k, x) grad.at[k] = over_total.of(grad.at[k]);
-            grads.store(place, grad);
-        };
-        logits.for_each_then(
-            sample.label,
-            [&](auto place, auto x) { store(place, x, targets.at(place)); },
-            [&](Place<1> place, real x) {
-                real c = targets.at(place).at[0] + label_coefficient();
-                store(place, repeated<1>(x), repeated<1>(c));
-            });
-    }
+            FOR_EACH(k, x) grad.at[k] = over_total.of(grad.at[k] * slopes.at[k]);
+            of.result(output).store(place, grad);
+        }
 
-    // The Hessian's diagonal, p * (lse_grad * (1 - p) + 2 * z_loss * p), times the total. 1 - p
-    // would cancel, so it comes from the sum of the other classes' exponentials. `e` is upscaled.
-    INLINE real curvature(const Statistics& s, real lse_grad, real e) const {
-        real p = e / (1 + s.other_exps()), others = (UPSCALE - e) + s.upscaled_exps;
-        return times_upscaled(lse_grad, downscaled(p * others)) +
-               times_upscaled(2 * z_loss(), downscaled(p * e));
-    }
+        // The Hessian's diagonal, p * (lse_grad * (1 - p) + 2 * z_loss * p), times the total. 1 - p
+        // would cancel, so it comes from the other classes' exponentials. `e` is upscaled.
+        INLINE real curvature(real e) const {
+            real p = e / (1 + s.other_exps()), others = (UPSCALE - e) + s.upscaled_exps;
+            return times_upscaled(lse_grad, downscaled(p * others)) +
+                   times_upscaled(2 * of.z_loss, downscaled(p * e));
+        }
+    };
 };

@@ -5,8 +5,7 @@
 // come from position i - 1. Backward it is label i - 1, and they come from position i + 1. So one
 // step function serves both directions.
 
-template <class T> struct Lattice {
-    typedef RealOf<T> real;
+struct Lattice {
     typedef Strip<real, 4> States;  // a blank and a label, as wide numbers
 
     struct Label {
@@ -31,22 +30,21 @@ template <class T> struct Lattice {
     INLINE Index blank() const { return Index(job.options[BLANK]); }
     INLINE States* frame_at(Index i) const { return states + i * (count + 1); }
 
-    INLINE Run<T> frame_of(Role role, Index frame) const {
-        Run<T> row = row_of<T>(job, role, number);
+    INLINE Run frame_of(Role role, Index frame) const {
+        Run row = row_of(job, role, number);
         row.data += frame * job.operands[role].dim_stride;
         return row;
     }
 
     // The two parts of a frame's lse: the max of its logits, and the log of their total. Both are 0
     // if the input already holds log-probabilities.
-    INLINE Strip<real, 2> lse_parts(Run<T> row) const {
+    INLINE Strip<real, 2> lse_parts(Run row) const {
         if (!job.options[FROM_LOGITS]) return {};
-        RowPart<T> part(job, row, 0, job.classes);
-        real row_max = -infinity();
-        part.for_each_in_turn([&](auto, auto x) { row_max = running_max(row_max, x); });
-        Tally<real> tally = {all_reduce_max(blockDim.x, row_max)};
-        part.for_each_in_turn([&](auto, auto x) { tally.add_logits(x); });
-        return {tally.row_max, log1p(tally.of_row(job).defined_other_exps())};
+        RowPart part = part_of(job, row);
+        Tally<1> tally = {all_reduce_max(job, part.largest())};
+        part.for_each([&](auto, auto x) { tally.add_logits(0, x); });
+        tally.sums = as_sums(all_reduce_sum(job, rounded(tally.sums)));
+        return {tally.maxima.at[0], tally.softmax().log_total()};
     }
 
     INLINE real log_prob(Strip<real, 2> lse, real x) const {
@@ -66,8 +64,8 @@ template <class T> struct Lattice {
         States own = from[i];
         States previous = has_previous ? from[i - way] : States{1, 0, 1, -infinity()};
         real repeats = i > 0 && i < count && labels[i].id == labels[i - 1].id;
-        auto of_blank = wide_exp<real>({blank}), of_label = wide_exp<real>({label});
-        return ctc_step<real>({own.at[0], own.at[1], own.at[2], own.at[3], previous.at[2],
+        auto of_blank = wide_exp({blank}), of_label = wide_exp({label});
+        return ctc_step({own.at[0], own.at[1], own.at[2], own.at[3], previous.at[2],
                                previous.at[3], repeats, of_blank.at[0], of_blank.at[1],
                                of_label.at[0], of_label.at[1]});
     }
@@ -76,7 +74,7 @@ template <class T> struct Lattice {
         States* current = frame_at(0);
         start_at_blank(0, current);
         for (Index frame = 0; frame < frames; frame++) {
-            Run<T> row = frame_of(INPUT, frame);
+            Run row = frame_of(INPUT, frame);
             auto lse = lse_parts(row);
             real of_blank = log_prob(lse, row.at(blank()));
             States* following = frame_at(keeps ? frame + 2 : (frame + 1) % 2);
@@ -105,11 +103,11 @@ template <class T> struct Lattice {
         }
     }
 
-    INLINE void backward(Scale<real> scale) const {
+    INLINE void backward(Scale scale) const {
         link_repeats();
         start_at_blank(count, frame_at(frames % 2));
         for (Index frame = frames - 1; frame >= 0; frame--) {
-            Run<T> row = frame_of(INPUT, frame);
+            Run row = frame_of(INPUT, frame);
             auto lse = lse_parts(row);
             real of_blank = log_prob(lse, row.at(blank())), max_power = -infinity();
             // The forward states are multiplied in place by the backward arrivals, which makes them
@@ -126,23 +124,23 @@ template <class T> struct Lattice {
                 max_power = fmax(max_power, own[i - 1].at[3] += found.at[3]);
                 labels[i - 1].score = score;
             }
-            max_power = all_reduce_max(blockDim.x, max_power);
+            max_power = all_reduce_max(job, max_power);
             Strip<real, 2> sums = {};  // of the blanks, and of the labels
             for (Index i = threadIdx.x; i <= count; i += blockDim.x) {
                 sums.at[0] += own[i].at[0] * two_to(own[i].at[1] - max_power);
                 if (i > 0) sums.at[1] += own[i - 1].at[2] *= two_to(own[i - 1].at[3] - max_power);
             }
-            write_frame(frame, lse, of_blank, all_reduce_sums(blockDim.x, sums), scale);
+            write_frame(frame, lse, of_blank, all_reduce_sum(job, sums), scale);
         }
     }
 
     INLINE void write_frame(Index frame, Strip<real, 2> lse, real of_blank, Strip<real, 2> sums,
-                            Scale<real> scale) const {
-        Run<T> grad = frame_of(INPUT_GRAD, frame);
+                            Scale scale) const {
+        Run grad = frame_of(INPUT_GRAD, frame);
         bool from_logits = job.options[FROM_LOGITS];
         if (from_logits) {
-            RowPart<T> logits(job, frame_of(INPUT, frame), 0, job.classes);
-            logits.for_each_in_turn([&](auto place, auto x) {
+            RowPart logits = part_of(job, frame_of(INPUT, frame));
+            logits.for_each([&](auto place, auto x) {
                 FOR_EACH(k, x) x.at[k] = scale.of(exp(log_prob(lse, x.at[k])));
                 grad.store(place, x);
             });
@@ -164,10 +162,7 @@ template <class T> struct Lattice {
     }
 
     INLINE void fill(Index frame, real x) const {
-        Run<T> grad = frame_of(INPUT_GRAD, frame);
-        RowPart<T>(job, grad, 0, job.classes).for_each_unread([&](auto place, auto zeros) {
-            grad.store(place, repeated<decltype(zeros)::size>(x));
-        });
+        part_of(job, frame_of(INPUT_GRAD, frame)).fill(x);
     }
 };
 
@@ -181,15 +176,12 @@ INLINE Index first_label(const Job& job, Index number) {
         if (Bits(length) > Bits(job.dims[DIM_LABELS])) is_bad = 1;
         else first += length;
     }
-    auto plus = [](Index a, Index b) { return a + b; };
-    first = all_reduce(blockDim.x, first, plus);
-    is_bad = all_reduce(blockDim.x, is_bad, plus);
+    first = all_reduce_sum(job, first), is_bad = all_reduce_sum(job, is_bad);
     return is_bad || first > job.dims[DIM_LABELS] ? -1 : first;
 }
 
-template <class T> INLINE void ctc(const Job& job) {
-    typedef RealOf<T> real;
-    for_each_item<real>(job, [&](Index number) {
+INLINE void ctc(const Job& job) {
+    for_each_item(job, [&](const Job& job, Index number) {
         real weight = item_of<real>(job, SAMPLE_WEIGHT, number);
         Index frames = item_of<Index>(job, INPUT_LENGTHS, number), first = first_label(job, number);
         Index count = item_of<Index>(job, TARGET_LENGTHS, number);
@@ -204,16 +196,16 @@ template <class T> INLINE void ctc(const Job& job) {
 
         int is_bad = weight == 0 || !has_frames || !has_labels;
         bool fits = count <= frames;  // otherwise there is neither a path nor room for the lattice
-        Lattice<T> lattice(job, number, frames, is_bad || !fits ? 0 : count);
-        Run<T> targets = row_of<T>(job, TARGET, number);
+        Lattice lattice(job, number, frames, is_bad || !fits ? 0 : count);
+        Run targets = row_of(job, TARGET, number);
         targets.stride = job.operands[TARGET].dim_stride;
         for (Index i = threadIdx.x; !is_bad && i < count; i += blockDim.x) {
-            Index id = read_any<Index>(targets.data + (first + i) * targets.stride, targets.dtype);
+            Index id = read_any<Index>(targets.address(first + i), targets.dtype);
             is_bad = Bits(id) >= Bits(job.classes) || id == lattice.blank();
             if (is_bad) report(job, TARGET, number * job.dims[DIM_LABELS] + first + i);
             if (fits) lattice.labels[i].id = id;
         }
-        is_bad = all_reduce(blockDim.x, is_bad, [](int a, int b) { return a | b; });
+        is_bad = all_reduce_sum(job, is_bad);
         if (!job.has_results) return real(0);
 
         bool wants_grad = has(job, INPUT_GRAD);
@@ -221,7 +213,7 @@ template <class T> INLINE void ctc(const Job& job) {
         if (job.options[PER_LABEL] && !is_bad && count > 0) weight /= count;
         if (job.options[ZERO_INFINITY] && loss == infinity()) weight = 0;
         if (!wants_grad) return times(weight, loss);
-        Scale<real> scale = row_scale(job, number, weight);
+        Scale scale = row_scale(job, number, weight);
         frames = scale.first == 0 ? 0 : is_bad ? job.dims[DIM_FRAMES] : frames;
         bool is_finite = fabs(loss) < infinity();
         if (frames && is_finite) lattice.backward(scale);

@@ -6,8 +6,7 @@
 
 enum Measure { COSINE, EUCLIDEAN, ANY_NORM };
 
-template <class T, Measure Kind> struct Embeddings {
-    typedef RealOf<T> real;
+template <Measure Kind> struct Embeddings {
     typedef Strip<real, 3> Three;
     static constexpr int arrays = Kind == COSINE ? 2 : 3;
     const Job& job;
@@ -16,10 +15,10 @@ template <class T, Measure Kind> struct Embeddings {
 
     // Each visit is `visit(place, parts)`, with three parts for each element.
     template <class Visit> INLINE void for_each(Visit visit) const {
-        Run<T> second = row_of<T>(job, ARGUMENT_1, row), third = row_of<T>(job, ARGUMENT_2, row);
-        RowPart<T> part(job, row_of<T>(job, ARGUMENT_0, row), 0, job.classes);
+        Run second = row_of(job, ARGUMENT_1, row), third = row_of(job, ARGUMENT_2, row);
+        RowPart part = part_of(job, row_of(job, ARGUMENT_0, row));
         real eps = real(job.options[EPS]);
-        part.for_each_in_turn([&](auto place, auto x) {
+        part.for_each([&](auto place, auto x) {
             auto y = second.load(place), z = Kind == COSINE ? y : third.load(place);
             Strip<Three, decltype(x)::size> parts;
             FOR_EACH(k, x) {
@@ -54,9 +53,7 @@ template <class T, Measure Kind> struct Embeddings {
                 own.at[i].add(total);
             }
         });
-        Three found;
-        FOR_EACH(i, found) found.at[i] = own.at[i].rounded();
-        return all_reduce_sums(job.threads_per_item, found);
+        return all_reduce_sum(job, rounded(own));
     }
 
     // Whether a sum of squares may have overflowed or underflowed, so that its row needs rescaling.
@@ -75,7 +72,7 @@ template <class T, Measure Kind> struct Embeddings {
         });
 #pragma unroll
         for (int i = 0; i < arrays; i++) {
-            real row_max = all_reduce_max(job.threads_per_item, maxima.at[i]);
+            real row_max = all_reduce_max(job, maxima.at[i]);
             if (Kind == ANY_NORM) units.at[i] = row_max == 0 ? real(1) : row_max;
             else if (is_unsafe(totals.at[i]))
                 units.at[i] = 1 / fmin(fmax(row_max, 1 / limit), limit);
@@ -102,10 +99,10 @@ template <class T, Measure Kind> struct Embeddings {
         if constexpr (Kind == COSINE) {
             auto sign = repeated<1>(item_of<real>(job, ARGUMENT_2, row));
             validate(job, ARGUMENT_2, row * job.classes, sign, repeated<1>(real(1)));
-            return cosine_terms<real>({a, b, c, u, v, sign.at[0], margin});
+            return cosine_terms({a, b, c, u, v, sign.at[0], margin});
         } else {
             real p = Kind == EUCLIDEAN ? real(2) : real(job.options[POWER]);
-            return triplet_terms<real>({a, b, c, u, v, w, margin, p, real(job.options[SWAP])});
+            return triplet_terms({a, b, c, u, v, w, margin, p, real(job.options[SWAP])});
         }
     }
 
@@ -123,30 +120,28 @@ template <class T, Measure Kind> struct Embeddings {
     }
 };
 
-template <class T, Measure Kind> INLINE void distances(const Job& job) {
-    typedef RealOf<T> real;
-    constexpr int arrays = Embeddings<T, Kind>::arrays;
-    for_each_item<real>(job, [&](Index row) {
+template <Measure Kind> INLINE void distances(const Job& job) {
+    constexpr int arrays = Embeddings<Kind>::arrays;
+    for_each_item(job, [&](const Job& job, Index row) {
         real weight = item_of<real>(job, SAMPLE_WEIGHT, row);
         bool has_grads = false;
 #pragma unroll
         for (int i = 0; i < arrays; i++) {
             has_grads |= has(job, Role(GRAD_0 + i));
-            if (weight == 0 && has(job, Role(GRAD_0 + i)))
-                clear<T>(job, Role(GRAD_0 + i), row, 0, job.classes);
+            if (weight == 0) clear(job, Role(GRAD_0 + i), row);
         }
         if (weight == 0) return real(0);
-        Embeddings<T, Kind> rows = {job, row};
+        Embeddings<Kind> rows = {job, row};
         auto terms = rows.terms();
         if (!has_grads) return weight * terms.at[0];
-        Scale<real> scale = row_scale(job, row, weight);
+        Scale scale = row_scale(job, row, weight);
         rows.for_each([&](auto place, auto parts) {
 #pragma unroll
             for (int i = 0; i < arrays; i++) {
                 if (!has(job, Role(GRAD_0 + i))) continue;
                 Strip<real, decltype(parts)::size> grad;
                 FOR_EACH(k, grad) grad.at[k] = scale.of(rows.gradient(i, terms, parts.at[k]));
-                row_of<T>(job, Role(GRAD_0 + i), row).store(place, grad);
+                row_of(job, Role(GRAD_0 + i), row).store(place, grad);
             }
         });
         return weight * terms.at[0];

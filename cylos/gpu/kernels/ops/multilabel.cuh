@@ -7,7 +7,7 @@
 // once, times the number of classes that reach it.
 
 // A block's working memory: in shared memory if it fits, and else in the job's scratch.
-template <class real> struct Lists {
+struct Lists {
     real* ranked;   // the labels' scores, in ascending order
     int* repeats;   // how often each class is listed
     int* reaching;  // [j]: how many classes have more than j nonzero hinges
@@ -25,7 +25,7 @@ INLINE Index id_at(const Job& job, Index row, Index j) {
 }
 
 // Count each class's repeats. Return the list's length, or -1 if any entry is out of range.
-template <class real> INLINE Index read_list(const Job& job, Index row, const Lists<real>& lists) {
+INLINE Index read_list(const Job& job, Index row, const Lists& lists) {
     Index length = job.classes, lowest = job.operands[TARGET].dtype == UINT64 ? 0 : -1;
     __syncthreads();  // the last row's lists may still be in use
     for (Index j = threadIdx.x; j < job.classes; j += blockDim.x) {
@@ -35,7 +35,7 @@ template <class real> INLINE Index read_list(const Job& job, Index row, const Li
         length = min(length, is_bad ? -1 : id < 0 ? j : length);
         lists.repeats[j] = lists.reaching[j] = 0;
     }
-    length = all_reduce(blockDim.x, length, [](Index a, Index b) { return min(a, b); });
+    length = all_reduce(job, blockDim.x, length, Lesser());
     for (Index j = threadIdx.x; j < length; j += blockDim.x)
         atomicAdd(lists.repeats + id_at(job, row, j), 1);
     __syncthreads();
@@ -44,7 +44,7 @@ template <class real> INLINE Index read_list(const Job& job, Index row, const Li
 
 // A bitonic sort. The usual form needs a length that is a power of two. In this one every
 // comparison puts the lower value first, so those with a partner past the end can be skipped.
-template <class real> INLINE void sort(real* values, Index count) {
+INLINE void sort(real* values, Index count) {
     for (Index width = 1; width < count; width *= 2)
         for (Index stride = width; stride; stride /= 2) {
             __syncthreads();
@@ -59,7 +59,6 @@ template <class real> INLINE void sort(real* values, Index count) {
 }
 
 // How many of `ranked` lie below x + margin.
-template <class real>
 INLINE Index count_below(const real* ranked, Index count, real x, real margin) {
     Index low = 0;
     while (low < count) {
@@ -84,10 +83,9 @@ INLINE void sum_suffixes(int* counts, Index size) {
     __syncthreads();
 }
 
-template <class T> INLINE double sum_hinges(const Job& job, Index row, Index labels) {
-    typedef RealOf<T> real;
-    Lists<real> lists(job);
-    Run<T> scores = row_of<T>(job, INPUT, row);
+INLINE double sum_hinges(const Job& job, Index row, Index labels) {
+    Lists lists(job);
+    Run scores = row_of(job, INPUT, row);
     real* ranked = lists.ranked;
     for (Index j = threadIdx.x; j < labels; j += blockDim.x)
         ranked[j] = scores.at(id_at(job, row, j));
@@ -108,21 +106,20 @@ template <class T> INLINE double sum_hinges(const Job& job, Index row, Index lab
     sum_suffixes(lists.reaching, labels);
     for (Index j = threadIdx.x + 1; j < labels; j += blockDim.x)
         sum.add(times(real(j * lists.reaching[j]), gap_below(ranked[j], ranked[j - 1])));
-    return all_reduce_sum(blockDim.x, sum.value());
+    return all_reduce_sum(job, sum.value());
 }
 
-template <class T> INLINE void multilabel_margin(const Job& job) {
-    typedef RealOf<T> real;
-    Lists<real> lists(job);
-    for_each_item<real>(job, [&](Index row) {
+INLINE void multilabel_margin(const Job& job) {
+    Lists lists(job);
+    for_each_item(job, [&](const Job& job, Index row) {
         real weight = item_of<real>(job, SAMPLE_WEIGHT, row);
         Index labels = weight == 0 ? 0 : read_list(job, row, lists);
         real loss = labels < 0 ? not_a_number() : 0;
-        if (labels > 0 && job.has_results) loss = sum_hinges<T>(job, row, labels);
+        if (labels > 0 && job.has_results) loss = sum_hinges(job, row, labels);
         if (!has(job, INPUT_GRAD)) return weight * loss;
 
-        Scale<real> scale = row_scale(job, row, weight).and_then(isnan(loss) ? loss : real(1));
-        Run<T> scores = row_of<T>(job, INPUT, row), grad = row_of<T>(job, INPUT_GRAD, row);
+        Scale scale = row_scale(job, row, weight).and_then(isnan(loss) ? loss : real(1));
+        Run scores = row_of(job, INPUT, row), grad = row_of(job, INPUT_GRAD, row);
         for (Index i = threadIdx.x; i < job.classes; i += blockDim.x) {
             Index count = 0;
             if (labels > 0) {
@@ -138,12 +135,12 @@ template <class T> INLINE void multilabel_margin(const Job& job) {
 }
 
 INLINE void listed_classes(const Job& job) {
-    Lists<float> lists(job);
-    for_each_item<float>(job, [&](Index row) {
+    Lists lists(job);
+    for_each_item(job, [&](const Job& job, Index row) {
         read_list(job, row, lists);
-        Run<float> mask = row_of<float>(job, MASK, row);
+        Run mask = row_of(job, MASK, row);
         for (Index i = threadIdx.x; i < job.classes; i += blockDim.x)
-            mask.data[i * mask.stride] = lists.repeats[i] != 0;
+            *mask.address(i) = lists.repeats[i] != 0;
         return 0.0f;
     });
 }

@@ -6,43 +6,42 @@
 
 // Mask the label's logit, if it is among these. Assigning to that one slot would index the strip at
 // run time, and so move it from registers to local memory. So every slot is assigned.
-template <class real, int N> INLINE Strip<real, N> rivals_among(Strip<real, N> x, int label_slot) {
+template <int N> INLINE Strip<real, N> rivals_among(Strip<real, N> x, int label_slot) {
     FOR_EACH(k, x) x.at[k] = k == label_slot ? -infinity() : x.at[k];
     return x;
 }
 
-template <class T> INLINE RealOf<T> find_rival_max(const RowPart<T>& part, Index label) {
-    RealOf<T> rival_max = -infinity();
-    part.for_each([&](auto place, auto x) {
-        x = rivals_among(x, place.slot_of(label));
-        FOR_EACH(k, x) rival_max = fmax(rival_max, x.at[k]);
+INLINE real find_rival_max(const Job& job, const RowPart& part, Index label) {
+    real rival_max = -infinity();
+    part.for_each_ahead([&](auto place, auto x) {
+        rival_max = running_max(rival_max, rivals_among(x, place.slot_of(label)));
     });
-    return all_reduce_max(part.job.threads_per_item, rival_max);
+    return all_reduce_max(job, rival_max);
 }
 
 // A lead near 1 would be rounded by more than it falls short, so this sum is compensated.
-template <class real> INLINE real shortfall_of(real label_logit, real rival_max) {
+INLINE real shortfall_of(real label_logit, real rival_max) {
     Sum<real> sum = {rival_max};
     sum.add(-label_logit), sum.add(1);
     return at_least(sum.rounded(), real(0));
 }
 
 // The depth at which `count` rivals' depth - gap add up to the miss.
-template <class real> INLINE real depth_for(real count, real gap_sum, real shortfall) {
+INLINE real depth_for(real count, real gap_sum, real shortfall) {
     real without_label = (gap_sum + 1) / count, with_label = (gap_sum + shortfall) / (count + 1);
     return without_label < with_label ? without_label : with_label;
 }
 
 // Michelot's iteration: solve for the depth with the rivals that are within it, until none drops
 // out. The cutoff lies 8 eps short of the depth, or rounding could keep many equal gaps in.
-template <class T, class real>
-INLINE real find_depth(const RowPart<T>& part, Index label, real rival_max, real shortfall) {
+INLINE real find_depth(const Job& job, const RowPart& part, Index label, real rival_max,
+                       real shortfall) {
     constexpr real shrink = 1 - 8 * (sizeof(real) == 8 ? 0x1p-52 : 0x1p-23);
-    real depth = depth_for<real>(1, 0, shortfall);  // as if only the best rival had any p
+    real depth = depth_for(1, 0, shortfall);  // as if only the best rival had any p
     while (true) {
         Index count = 0;
         Sum<real> gap_sum;
-        part.for_each_in_turn([&](auto place, auto x) {
+        part.for_each([&](auto place, auto x) {
             x = rivals_among(x, place.slot_of(label));
             FOR_EACH(k, x) {
                 real gap = gap_below(rival_max, x.at[k]);
@@ -52,37 +51,36 @@ INLINE real find_depth(const RowPart<T>& part, Index label, real rival_max, real
             gap_sum.add(total_of(x));
         });
         Strip<double, 2> sums = {double(count), gap_sum.value()};
-        sums = all_reduce_sums(part.job.threads_per_item, sums);
+        sums = all_reduce_sum(job, sums);
         // Two logits of +inf have no limit.
         if (rival_max == infinity() && sums.at[0] > 1) return not_a_number();
-        real lower = depth_for<real>(sums.at[0], sums.at[1], shortfall);
+        real lower = depth_for(sums.at[0], sums.at[1], shortfall);
         if (!(lower < depth)) return nan_if_nan(lower, depth);
         depth = lower;
     }
 }
 
-template <class T> INLINE void sparsemax(const Job& job) {
-    typedef RealOf<T> real;
+INLINE void sparsemax(const Job& job) {
     bool wants_grad = has(job, INPUT_GRAD);
-    for_each_item<real>(job, [&](Index row) {
-        Sample<real> sample = sample_at<real>(job, row, true);
+    for_each_item(job, [&](const Job& job, Index row) {
+        Sample sample = sample_at(job, row, true);
         real weight = sample.factor();
-        if (weight == 0 && wants_grad) clear<T>(job, INPUT_GRAD, row, 0, job.classes);
+        if (weight == 0) clear(job, INPUT_GRAD, row);
         if (weight == 0 || !job.has_results) return real(0);
 
-        RowPart<T> part(job, row_of<T>(job, INPUT, row), 0, job.classes);
-        real label_logit = score_at_label<T>(job, row, sample);
+        RowPart part = part_of(job, row_of(job, INPUT, row));
+        real label_logit = score_at_label(job, row, sample);
         // A lone class is sure, even at -inf.
         if (job.classes == 1) label_logit = at_least(label_logit, real(0));
-        real rival_max = find_rival_max(part, sample.label);
+        real rival_max = find_rival_max(job, part, sample.label);
         real shortfall = shortfall_of(label_logit, rival_max);
-        real depth = find_depth(part, sample.label, rival_max, shortfall);
+        real depth = find_depth(job, part, sample.label, rival_max, shortfall);
         real miss = shortfall - depth > 1 ? 1 : shortfall - depth;
 
-        Scale<real> scale = wants_grad ? row_scale(job, row, weight) : Scale<real>{};
-        Run<T> grad = row_of<T>(job, INPUT_GRAD, row);
+        Scale scale = wants_grad ? row_scale(job, row, weight) : Scale{};
+        Run grad = row_of(job, INPUT_GRAD, row);
         Sum<real> squares;
-        part.for_each_in_turn([&](auto place, auto x) {
+        part.for_each([&](auto place, auto x) {
             int label_slot = place.slot_of(sample.label);
             x = rivals_among(x, label_slot);
             real subtotal = 0;
@@ -94,7 +92,7 @@ template <class T> INLINE void sparsemax(const Job& job) {
             squares.add(subtotal);
             if (wants_grad) grad.store(place, x);
         });
-        real square_sum = all_reduce_sum(job.threads_per_item, squares.value());
+        real square_sum = all_reduce_sum(job, squares.value());
         return weight * ((miss * miss + square_sum) / 2 + ((shortfall - depth) - miss));
     });
 }

@@ -1,6 +1,6 @@
 // What kernels over a class axis know of each row: its weight, its label and its scale.
 
-template <class real> struct Sample {
+struct Sample {
     real weight;        // 0 if it is masked
     real label_weight;  // the class weight of its label, or 1
     Index label;        // -1 if it has none
@@ -9,8 +9,8 @@ template <class real> struct Sample {
     INLINE real factor() const { return is_bad ? real(not_a_number()) : weight; }
 };
 
-template <class real> INLINE Sample<real> sample_at(const Job& job, Index row, bool has_ids) {
-    Sample<real> sample = {item_of<real>(job, SAMPLE_WEIGHT, row), 1, -1, false};
+INLINE Sample sample_at(const Job& job, Index row, bool has_ids) {
+    Sample sample = {item_of<real>(job, SAMPLE_WEIGHT, row), 1, -1, false};
     if (!has_ids || sample.weight == 0) return sample;
     Index label = item_of<Index>(job, TARGET, row);
     if (job.has_ignored_label && label == job.ignored_label) {
@@ -24,32 +24,31 @@ template <class real> INLINE Sample<real> sample_at(const Job& job, Index row, b
     return sample;
 }
 
-template <class real>
-INLINE Sample<real> weighted_sample_at(const Job& job, Index row, bool has_ids) {
-    Sample<real> sample = sample_at<real>(job, row, has_ids);
+INLINE Sample weighted_sample_at(const Job& job, Index row, bool has_ids) {
+    Sample sample = sample_at(job, row, has_ids);
     if (sample.label >= 0 && has(job, WEIGHT))
-        sample.label_weight = row_of<real>(job, WEIGHT, row).at(sample.label);
+        sample.label_weight = row_of(job, WEIGHT, row).at(sample.label);
     return sample;
 }
 
 // Return the label's score, or 0 if the row has no label. All of the row's threads must call this,
 // since it ends in a barrier, after which they may overwrite the row.
-template <class T>
-INLINE RealOf<T> score_at_label(const Job& job, Index row, const Sample<RealOf<T>>& sample) {
-    RealOf<T> score = 0;
-    if (sample.label >= 0) score = row_of<T>(job, INPUT, row).at(sample.label);
-    finish_reading(job);
+INLINE real score_at_label(const Job& job, Index row, const Sample& sample) {
+    real score = 0;
+    if (sample.label >= 0) score = row_of(job, INPUT, row).at(sample.label);
+    all_reduce_sum(job, 0);
     return score;
 }
 
-template <class real> INLINE Scale<real> row_scale(const Job& job, Index row, real weight) {
-    return grad_scale<real>(job, quotient(row, job.group_size)).weighted(weight);
+INLINE Scale row_scale(const Job& job, Index row, real weight) {
+    if (!job.has_own_scales) return job.range_scale.weighted(weight);
+    return grad_scale(job, quotient(row, job.group_size)).weighted(weight);
 }
 
 // Sum the labels' weights: the denominator of a mean over class ids.
-template <class real> INLINE void label_weights(const Job& job) {
-    for_each_item<double>(job, [&](Index row) {
-        Sample<real> sample = weighted_sample_at<real>(job, row, true);
+INLINE void label_weights(const Job& job) {
+    for_each_item<double>(job, [&](const Job& job, Index row) {
+        Sample sample = weighted_sample_at(job, row, true);
         real product = sample.weight * sample.label_weight;
         auto check_sign = [&](Role role, real weight) {
             if (!(job.operands[role].has_bounds && weight < 0 && product != 0)) return;
