@@ -32,6 +32,8 @@ SWEEPS = {
     "wide_block": Sweep((128, 512), _WIDE),
     "blocks_per_cluster": Sweep((1, 4), _WIDE),
     "shared_bytes": Sweep((2**16, 2**17), _WIDE),
+    "resident_threads": Sweep((768,), _cases("z_loss", "softcap", "x151936 bfloat16 beta=0.0")),
+    "light_resident_threads": Sweep((512, 1024), [*_WIDE, *_NARROW]),
     "streamed_packs": Sweep((8, 24), _STREAMED),
     "most_segments": Sweep((1,), _STREAMED),
     "tiled_row_bytes": Sweep((64, 4096), [*_NARROW, _TILED[0]]),

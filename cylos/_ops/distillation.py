@@ -29,7 +29,7 @@ from cylos._core.loss import define_first_order_loss
 from cylos._core.plan import Plan
 from cylos._core.tracing.primitives import exp_remainder, times, where
 from cylos._core.tracing.program import Real, Traced
-from cylos.gpu._grid import Launch, Limits, c_type_of, pack_size
+from cylos.gpu._grid import Launch, Limits, c_type_of
 from cylos.gpu._softmax import RowOperator, has_like_target, over_softmax
 
 
@@ -85,23 +85,27 @@ def jsd_terms(
     return where(abs(log_ratio) < 1, near, grad_terms[0] + grad_terms[1]), *grad_terms, excess
 
 
-def _on_gpu(row: str, half_row: str | None, plan: Plan, limits: Limits) -> list[Launch]:
+def _on_gpu(
+    row: str, of_halves: tuple[str, int] | None, plan: Plan, limits: Limits
+) -> list[Launch]:
+    """`of_halves` is the row that half logits take in place of `row`, and its number of stages."""
+    student, files, stages = plan.operands["input"], ["ops/distillation"], 2
     # Shared memory holds both rows in one type. If their dtypes differ, the student's might round
     # the teacher's logits, so use the computing type.
-    element = c_type_of(plan, plan.operands["input"] if has_like_target(plan) else None)
+    element = c_type_of(plan, student if has_like_target(plan) else None)
+    if of_halves and element not in ("float", "double"):
+        row, stages = of_halves
+        files.append("ops/half_distillation")
     operator = RowOperator(
-        ("ops/distillation",),
+        tuple(files),
         row,
         has_output=plan.has_derivatives,
         is_light=False,
-        stages=2,
+        stages=stages,
         inlined=("kl_terms", "mixture_terms", "jsd_terms"),
         element=element,
         keeps_target=True,
     )
-    if half_row and pack_size(element) == 8:
-        files, stages = (*operator.files, "ops/half_distillation"), 1 + (half_row == "HalfJsdRow")
-        operator = operator._replace(files=files, row=half_row, is_light=True, stages=stages)
     return over_softmax(plan, limits, operator)
 
 
@@ -118,8 +122,8 @@ _KL, _JSD, _LOPSIDED_JSD = (
         options=["temperature", "beta"],
     )
     for name, rows in {
-        "kl_distillation": ("DistillationRow<false>", "HalfKlRow"),
-        "jsd_distillation": ("DistillationRow<true>", "HalfJsdRow"),
+        "kl_distillation": ("DistillationRow<false>", ("HalfKlRow", 1)),
+        "jsd_distillation": ("DistillationRow<true>", ("HalfJsdRow", 2)),
         "lopsided_jsd_distillation": ("DistillationRow<true>", None),
     }.items()
 )

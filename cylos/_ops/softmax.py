@@ -31,17 +31,11 @@ def entropy_on_gpu(goal: str, plan: Plan, limits: Limits) -> list[Launch]:
         goal = "ADJUSTED_IDS"
     if "target_grad" in plan.views:
         goal = "LEARNED_PROBABILITIES"
-    # For halves, ops/cross_entropy.cuh writes these gradients by its plain formula.
-    is_plain = (
-        goal == "ADJUSTED_IDS"
-        and plan.operands["input"].dtype.itemsize == 2
-        and not plan.views.keys() & {"weight", "hessian"}
-    )
     operator = RowOperator(
         ("softmax/cap", "ops/cross_entropy"),
         f"EntropyRow<{goal}>",
         has_output=plan.has_derivatives,
-        is_light=goal in ("SOFTMAX", "LOG_SOFTMAX", "IDS", "FOCAL") or is_plain,
+        is_light=goal in ("SOFTMAX", "LOG_SOFTMAX", "IDS", "FOCAL"),
         inlined=("focal_factors",),
         keeps_target="PROBABILITIES" in goal and has_like_target(plan),
     )

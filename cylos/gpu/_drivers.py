@@ -2,7 +2,7 @@
 
 A kernel's `gpu` takes a plan and the device's limits, and returns the launches in order. Threads
 are given out by the length of a row, and never by how many there are, so that a new batch size
-needs no new kernel.
+needs no new kernel unless it changes whether the items can move in tiles.
 """
 
 from collections.abc import Callable

@@ -33,6 +33,8 @@ class Limits:
     most_segments: int = 64  # that a warp streams. A longer row is split.
     tiled_row_bytes: int = 1024  # Rows up to this long move in tiles,
     tile_bytes: int = 2**15  # of about this size.
+    resident_threads: int = 512  # that a softmax's registers must leave a multiprocessor room for
+    light_resident_threads: int = 768  # if its loops are short
     most_list_blocks: int = 512
     # A device may allow less of these.
     blocks_per_cluster: int = 8

@@ -24,6 +24,7 @@ from cylos.gpu._grid import (
 from cylos.gpu._source import MOST_THREADS, REDUCTION_BYTES, TALLY_REALS, CudaKernel
 
 _FILES = "softmax/statistics", "softmax/kept", "softmax/driver"
+_HEAD_PACKS = 2
 
 
 class RowOperator(NamedTuple):
@@ -44,57 +45,93 @@ def has_like_target(plan: Plan) -> bool:
     return plan.operands["target"].dtype == plan.operands["input"].dtype
 
 
+class _Keeping(NamedTuple):
+    """How rows lie in shared memory."""
+
+    per_row: int  # threads
+    block: int
+    packs: int  # for each thread, of each array
+    arrays: int
+
+    @property
+    def size(self) -> int:
+        """Return a block's bytes, as KeptRow::room and KeptRow::load lay them out."""
+        lanes = min(self.per_row, WARP)
+        per_team = (_HEAD_PACKS + self.packs * lanes) * self.arrays
+        return (per_team | 1) * (self.block // lanes) * PACK_BYTES
+
+    def applied_to(self, launch: Launch) -> Launch:
+        launch = launch.with_fields(kept_packs=self.packs, keeps_target=self.arrays > 1)
+        return launch._replace(shared_bytes=REDUCTION_BYTES + self.size)
+
+
 def over_softmax(plan: Plan, limits: Limits, operator: RowOperator) -> list[Launch]:
     """Take the first of these that has room: a tile, the whole row on chip, streaming, a split."""
-    kernel = _kernel(plan, operator, "whole_rows", limits.block)
+    kernel = _kernel(plan, limits, operator, "whole_rows", limits.block)
     arrays = 1 + operator.keeps_target
     in_tiles = threads_in_tiles(plan, limits, kernel.element, arrays)
     if launch := rows_in_tiles(plan, limits, kernel, in_tiles):
         return [launch]
     packs = ceil_div(plan.classes, pack_size(kernel.element))
-
-    def fits(kept: int, per_row: int, block: int, blocks: int = 2) -> bool:
-        """While one of a multiprocessor's blocks waits for its row, a second computes."""
-        return _bytes_for(kept, per_row, block, arrays) <= limits.room(blocks)
-
-    def share(per_row: int) -> int:
-        return _even(ceil_div(packs, per_row))
-
-    most = limits.wide_block * limits.blocks_per_cluster
-    per_row = min(threads_for_a_row(plan, limits, kernel.element, arrays), most)
-    while 1 < per_row < most and not fits(share(per_row), per_row, block_for(per_row, limits)):
-        per_row *= 2  # This device has little shared memory.
-    block = block_for(per_row, limits)
-    is_streamed = not fits(share(per_row), per_row, block)
-    # A block that has a multiprocessor to itself gets more warps.
-    wider = min(2 * block, MOST_THREADS) // block
-    is_wide = per_row >= block
-    if is_streamed and is_wide and fits(share(per_row * wider), per_row * wider, block * wider, 1):
-        per_row, block, is_streamed = per_row * wider, block * wider, False
-    kept = share(per_row)
-    if is_streamed:
-        sizes = range(_even(limits.streamed_packs // arrays), 2, -2)
-        kept = next((size for size in sizes if fits(size, per_row, block)), 2)
-        # With a thread for each long row, there may be too few to keep the device busy.
-        if plan.group_size and (per_row == 1 or packs > per_row * kept * limits.most_segments):
-            return _split(plan, limits, operator, min(per_row, block), kept)
-        operator = operator._replace(is_light=False)  # Its loops over segments take registers.
-    kernel = _kernel(plan, operator, "whole_rows", block)._replace(cluster=ceil_div(per_row, block))
-    launch = distribute(plan, kernel, per_row, block, limits).with_fields(is_streamed=is_streamed)
-    return [_keeping(launch, operator, kept)]
+    threads = threads_for_a_row(plan, limits, kernel.element, arrays)
+    threads = min(threads, limits.wide_block * limits.blocks_per_cluster)
+    if whole := _whole(limits, threads, packs, arrays):
+        return [_whole_rows(plan, limits, operator, whole)]
+    segments = _in_segments(limits, threads, arrays)
+    # With a thread for each long row, there may be too few to keep the device busy.
+    is_too_long = threads == 1 or packs > threads * segments.packs * limits.most_segments
+    if is_too_long and plan.group_size:
+        return _split(
+            plan, limits, operator, segments._replace(per_row=min(threads, segments.block))
+        )
+    heavy = operator._replace(is_light=False)  # The loops over segments take registers.
+    return [_whole_rows(plan, limits, heavy, segments).with_fields(is_streamed=True)]
 
 
-def _split(
-    plan: Plan, limits: Limits, operator: RowOperator, per_section: int, packs: int
-) -> list[Launch]:
-    rows, block = plan.groups * plan.group_size, block_for(per_section, limits)
-    kernel = _kernel(plan, operator, "split_rows", block)
-    size = per_section * packs * pack_size(kernel.element)
+def _whole(limits: Limits, threads: int, packs: int, arrays: int) -> _Keeping | None:
+    """Return a way to keep all of a row's packs, with at least that many threads."""
+
+    def among(per_row: int, block: int) -> _Keeping:
+        return _Keeping(per_row, block, _even(ceil_div(packs, per_row)), arrays)
+
+    # Two blocks should share a multiprocessor, so that one computes while the other loads.
+    # Where shared memory is scarce, that takes more threads for each row.
+    while (keeping := among(threads, block_for(threads, limits))).size > limits.room(2):
+        if threads == 1:  # Its classes are strided, so more would not read neighbouring ones.
+            return None
+        if threads >= limits.wide_block * limits.blocks_per_cluster:
+            # A block that has a multiprocessor to itself gets more warps.
+            block = min(2 * keeping.block, MOST_THREADS)
+            alone = among(threads // keeping.block * block, block)
+            return alone if alone.size <= limits.room(1) else None
+        threads *= 2
+    return keeping
+
+
+def _in_segments(limits: Limits, threads: int, arrays: int) -> _Keeping:
+    """Return the longest segments of which two blocks' fit on a multiprocessor."""
+    block, packs = block_for(threads, limits), _even(limits.streamed_packs // arrays)
+    while packs > 2 and _Keeping(threads, block, packs, arrays).size > limits.room(2):
+        packs -= 2
+    return _Keeping(threads, block, packs, arrays)
+
+
+def _whole_rows(plan: Plan, limits: Limits, operator: RowOperator, keeping: _Keeping) -> Launch:
+    kernel = _kernel(plan, limits, operator, "whole_rows", keeping.block)
+    kernel = kernel._replace(cluster=ceil_div(keeping.per_row, keeping.block))
+    return keeping.applied_to(distribute(plan, kernel, keeping.per_row, keeping.block, limits))
+
+
+def _split(plan: Plan, limits: Limits, operator: RowOperator, keeping: _Keeping) -> list[Launch]:
+    """Each section of a row is kept as a whole row would be."""
+    rows, per_section, block = plan.groups * plan.group_size, keeping.per_row, keeping.block
+    kernel = _kernel(plan, limits, operator, "split_rows", block)
+    size = per_section * keeping.packs * pack_size(kernel.element)
     sections = ceil_div(plan.classes, size)
     every_section = replace(plan, space=Space((rows * sections,), kept=(0,)))
     by_section = distribute(every_section, kernel, per_section, block, limits)
+    by_section = keeping.applied_to(by_section)
     # These items are not those of the plan's groups, so each looks up the scale of its own row.
-    by_section = _keeping(by_section, operator, packs)
     by_section = by_section.with_fields(writes_value=False, has_own_scales=True)
     per_row = min(power_of_two_from(ceil_div(sections, limits.items_per_thread)), block)
     by_row = distribute(plan, kernel, per_row, per_row if per_row > WARP else block, limits)
@@ -114,22 +151,13 @@ def _even(packs: int) -> int:
     return max(packs + packs % 2, 2)
 
 
-def _bytes_for(packs: int, per_row: int, block: int, arrays: int) -> int:
-    """Return the size of a block's segments, as softmax/kept.cuh lays them out."""
-    lanes = min(per_row, WARP)
-    return ((packs * lanes + 2) * arrays | 1) * (block // lanes) * PACK_BYTES
-
-
-def _keeping(launch: Launch, operator: RowOperator, packs: int) -> Launch:
-    per_row, arrays = launch.fields["threads_per_item"], 1 + operator.keeps_target
-    launch = launch.with_fields(kept_packs=packs, keeps_target=operator.keeps_target)
-    size = _bytes_for(packs, per_row, launch.block, arrays)
-    return launch._replace(shared_bytes=REDUCTION_BYTES + size)
-
-
-def _kernel(plan: Plan, operator: RowOperator, driver: str, block: int) -> CudaKernel:
+def _kernel(
+    plan: Plan, limits: Limits, operator: RowOperator, driver: str, block: int
+) -> CudaKernel:
     threads = max(block, Limits.block)
-    resident = 768 if operator.is_light and not plan.is_double else 512
+    resident = limits.resident_threads
+    if operator.is_light and not plan.is_double:
+        resident = max(resident, limits.light_resident_threads)
     if plan.is_double and not operator.is_light:
         resident = threads
     call = f"{driver}<{operator.row}>(job)"

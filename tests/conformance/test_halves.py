@@ -161,3 +161,10 @@ def test_a_divergence_that_may_overflow_leaves_the_student_its_gradient(backend,
     value, grad = backend.distillation_loss.value_and_grad(student, teacher, **keywords)
     assert (value > 1e35).all()
     expected("distillation_loss", student, teacher, **keywords).grad.check(grad)
+
+
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+@pytest.mark.parametrize("temperature", [1e-20, 1e37])
+def test_distillation_at_extreme_temperatures(backend, beta, temperature):
+    logits = np.array([[[1, 2, 3, -np.inf]], [[0, 2, 1, -np.inf]]], BFLOAT16)
+    check_in_float32(backend.distillation_loss, *logits, beta=beta, temperature=temperature)

@@ -98,3 +98,11 @@ def test_a_bad_label_is_named_or_else_spoils_its_row(backend, rng, regime):
 def test_a_bad_call_names_its_cause(backend, shape, keywords, error, message):
     with pytest.raises(error, match=message):
         backend.token_statistics.grad(np.zeros(shape), np.zeros(shape[:-1], int), **keywords)
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32), arrays.BFLOAT16], ids=str)
+@pytest.mark.parametrize(("temperature", "size"), [(1e-20, 1), (1e37, 1e30), (1, 1e35)])
+def test_extreme_temperatures_and_incoming_gradients(backend, dtype, temperature, size):
+    logits, labels = np.array([[1, 2, 3, -np.inf]], dtype), np.array([0])
+    incoming = {name: np.full(1, float(size)) for name in INCOMING[:2]}
+    check_both_passes(backend, logits, labels, incoming, temperature=temperature)

@@ -100,7 +100,10 @@ def hot_loops(text):
             if i == header:
                 break
         way = ways.get(header, Way())
-        if any(re.match(WIDE_LOAD, code[i].opcode) for i in way.steps):
+        opcodes = [code[i].opcode for i in way.steps]
+        # A copy to shared memory of another alignment stores single elements, under predicates.
+        is_shifting = any(re.match(r"STS(?!.*\.128)", opcode) for opcode in opcodes)
+        if any(re.match(WIDE_LOAD, opcode) for opcode in opcodes) and not is_shifting:
             loops[header] = max(way, loops.get(header, way))
     innermost = [way.steps for way in loops.values() if not loops.keys() & way.steps[1:]]
     return [Loop(Counter(code[i].opcode for i in steps)) for steps in sorted(innermost)]

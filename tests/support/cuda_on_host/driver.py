@@ -260,6 +260,8 @@ def install():
 
         def malloc_postprocess(self, size, mem_ptr, **_):
             if mem_ptr:
+                # Another thread's frees are not seen. The newest entry wins, so this must be it.
+                driver.allocations.pop(mem_ptr, None)
                 driver.allocations[mem_ptr] = driver.getDevice(), size
                 ctypes.memset(mem_ptr, 0xFF, size * driver.runs_kernels)  # unset floats are NaN
 

@@ -50,7 +50,8 @@ struct Fields {
     int threads_per_item, threads_per_piece;
     int sums, round;
     int is_tiled, tile_items;
-    Index piece_items, run_items;  // With tiles, a piece's items, and the evenly spaced ones.
+    Index piece_items;  // With tiles, each piece is a span of this many items.
+    Index run_items;    // A tile ends at each multiple, where some operand's next axis begins.
     Index sections, section_size;  // of a row that is split
     int kept_packs, keeps_target, is_streamed;  // See softmax/kept.cuh.
     Index scratch_per_block;
@@ -75,8 +76,8 @@ struct Scale {
     INLINE real of(real x) const { return times(first, x) * rest; }
 };
 
-// Constant fields are hidden by static members, so that dead code goes before it is optimised. An
-// operand's cannot be, so the entry point copies the job to a local variable, and overwrites them.
+// A job with its constants. CONSTANT_FIELDS declares static members that hide those of Fields,
+// which spares the optimiser much dead code. The entry point assigns the operands' constants.
 // The axes are indexed at run time, which registers do not allow, so they stay in the argument.
 struct Job : Fields {
     CONSTANT_FIELDS

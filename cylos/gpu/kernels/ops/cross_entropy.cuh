@@ -132,7 +132,7 @@ template <Goal Kind> struct EntropyRow : SoftmaxRow {
         real slope = Kind < IDS ? real(1) : lse_grad() * focal().at[1];
         real factor = scale.of(slope) / s.total(), offset = uniform ? scale.of(uniform) : 0;
         // A NaN logit's gap is clamped to 0, but then `factor` is already NaN.
-        ClampedGaps gaps = {s.row_max};
+        ClampedGaps gaps = {s.row_max, temperature};
         auto exp_at = [&](real x) {
             return cap.exists ? exp_of_gap(x - s.row_max) : gaps.exp_of(gaps.of(x));
         };

@@ -16,7 +16,7 @@ template <int Own> struct PairRow : SoftmaxRow {
     INLINE Run row_of_pair(bool is_minor) const {
         Run student = logits.part.row, teacher = logits.target();
         Run chosen = is_minor == teacher_is_minor ? teacher : student;
-        if (!job.is_tiled) __builtin_assume(__isShared(chosen.data));
+        if (!job.is_tiled) __builtin_assume(__isShared(chosen.address(logits.part.begin)));
         return chosen;
     }
 

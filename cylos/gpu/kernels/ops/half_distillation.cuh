@@ -3,16 +3,16 @@
 // As there, p is the minor distribution and q the major. Logarithms in loops are to base 2.
 
 // The function from a logit to its log-probability, which is finite even for a masked class.
-INLINE auto log2_softmax(Softmax s, real inverse_t) {
-    ClampedGaps gaps = {s.row_max, inverse_t};
+INLINE auto log2_softmax(Softmax s, Temperature temperature) {
+    ClampedGaps gaps = {s.row_max, temperature};
     return [=, of_total = s.log_total() * LOG2_E](real x) {
         return fma(gaps.of(x), -gaps.in_bits, -of_total);
     };
 }
 
-// KL(p || q) is p's mean of the difference of a class's two gaps, plus that of the totals' logs.
-// The tally's own sum is the first of those, times p's total, upscaled and over temperature.rest.
-// So one stage is enough.
+// KL(p || q) = sum(p * (q's gap - p's gap)) + log(q's total) - log(p's total). That sum is linear
+// in p's exponentials, so it can be taken in the same stage as the totals. The tally's own sum is
+// sum(upscaled exp(-p's gap) * (q's gap - p's gap)), with the gaps of Tally::gap_of.
 struct HalfKlRow : PairRow<1> {
     using PairRow::PairRow;
 
@@ -43,8 +43,8 @@ struct HalfKlRow : PairRow<1> {
     INLINE real conclude() { return times(sample.weight, at_least(mean() + of_totals(), real(0))); }
 
     INLINE void write() {
-        auto log_p = log2_softmax(tally.softmax(0), inverse_t);
-        auto log_q = log2_softmax(tally.softmax(1), inverse_t);
+        auto log_p = log2_softmax(tally.softmax(0), temperature);
+        auto log_q = log2_softmax(tally.softmax(1), temperature);
         real centre = nan_if_infinite(nan_if_nan(of_totals(), mean()));
         write_each([&](Scale scale, auto x, auto y) {
             return [&, x, y, factor = scale.of(1)](bool of_minor) {
@@ -78,8 +78,8 @@ struct HalfJsdRow : PairRow<0> {
 
     // Return the function from a class's two logits to its OfClass.
     INLINE auto formula() {
-        auto of_minor = log2_softmax(tally.softmax(0), inverse_t);
-        auto of_major = log2_softmax(tally.softmax(1), inverse_t);
+        auto of_minor = log2_softmax(tally.softmax(0), temperature);
+        auto of_major = log2_softmax(tally.softmax(1), temperature);
         return [=, share = share](real x, real y) {
             real log_p = of_minor(x), log_q = of_major(y), p = exp2(log_p), q = exp2(log_q);
             real mixture = fma(share, p, fma(1 - share, q, 0x1p-126f));

@@ -61,7 +61,7 @@ template <bool HasArgmax> struct TokenRow : SoftmaxRow {
         Run grads = result(INPUT_GRAD);
         real factor = sample.factor() * inverse_t / s.total(), mean = mean_gap();
         // A class's gradient is exp(-gap) times a line in its gap.
-        ClampedGaps gaps = {s.row_max, inverse_t};
+        ClampedGaps gaps = {s.row_max, temperature};
         real slope = factor * of_entropy * gaps.unit;
         auto gradient = [&](real gap, real of_lse) {
             return gaps.exp_of(gap) * (slope * gap + factor * (of_lse - of_entropy * mean));

@@ -13,8 +13,11 @@ struct KeptRow {
     RowPart part = {};  // of the segment at hand
     int passes = 0;
 
-    // The packs of a team's shared memory for each array, with a sector to spare for the head.
-    INLINE unsigned room() const { return job.kept_packs * min(job.threads_per_item, 32) + 2; }
+    // The packs of a team's shared memory for each array. The first few are for the row's head.
+    static constexpr int HEAD_PACKS = SECTOR_BYTES / sizeof(uint4);
+    INLINE unsigned room() const {
+        return HEAD_PACKS + job.kept_packs * min(job.threads_per_item, 32);
+    }
 
     // With job.keeps_target, a segment of the target is kept after that of the logits.
     INLINE Run target() const {
@@ -55,8 +58,8 @@ struct KeptRow {
         Team lanes = lanes_of(job.threads_per_item);
         Index first = min(start - head, end), last = min(start + size, end);
         // An odd distance in packs between the teams of a warp puts them in different banks.
-        unsigned offset = threadIdx.x / lanes.size * (room() * (1 + job.keeps_target) | 1) + 2;
-        Element* kept = (Element*)(own_shared_memory() + offset) - start;
+        unsigned offset = threadIdx.x / lanes.size * (room() * (1 + job.keeps_target) | 1);
+        Element* kept = (Element*)(own_shared_memory() + offset + HEAD_PACKS) - start;
         part = {lanes, {(char*)kept, sizeof(Element), ELEMENT_DTYPE, true}, first, last, head,
                 (unsigned(last - first) - head) / PACK};
         auto copy = [&](Run to, Run from) {

@@ -12,21 +12,22 @@ INLINE double exp_of_gap(double x) { return exp(x); }
 
 // A high temperature allows gaps whose sums would overflow. So its inverse is split into a power
 // of 2, which can shrink them first without rounding them, and the rest.
-INLINE real exact_part(real x) { return power_of_two_below(fmin(nearest_normal(x), real(1))); }
 struct Temperature {
-    real inverse = 1, exact = exact_part(inverse), rest = inverse / exact;
+    real inverse = 1;
+    real exact = power_of_two_below(fmin(nearest_normal(inverse), real(1))), rest = inverse / exact;
 };
 
 // Gaps that are clamped where their exponential is already 0. So a masked logit's is finite, and
-// the NaN of an infinite max's own gap becomes 0. In a unit that makes that limit 1, both take one
-// float32 instruction.
+// the NaN of an infinite max's own gap becomes 0. In a unit that makes that limit 1, a float32
+// multiplication does both for free.
 struct ClampedGaps {
-    real row_max, inverse_t = 1;
-    real per_unit = exact_part(inverse_t / 1024), scaled_max = row_max * per_unit;
-    // A unit after the temperature, and that times log2(e).
-    real unit = inverse_t / per_unit, in_bits = nearest_normal(unit * LOG2_E);
+    static constexpr real unit = sizeof(real) == 4 ? 128 : 1024, in_bits = unit * LOG2_E;
+    real row_max;
+    Temperature t;
 
-    INLINE real of(real x) const { return saturated(fma(x, -per_unit, scaled_max)); }
+    INLINE real of(real x) const {
+        return saturated(fma(x, -t.exact, row_max * t.exact) * (t.rest / unit));
+    }
     INLINE real exp_of(real gap) const {
         return sizeof(real) == 4 ? exp2(gap * -in_bits) : exp(gap * -unit);
     }
