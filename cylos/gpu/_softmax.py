@@ -78,14 +78,14 @@ def over_softmax(plan: Plan, limits: Limits, operator: RowOperator) -> list[Laun
     if whole := _whole(limits, threads, packs, arrays):
         return [_whole_rows(plan, limits, operator, whole)]
     segments = _in_segments(limits, threads, arrays)
+    operator = operator._replace(is_light=False)  # Merging segments takes registers.
     # With a thread for each long row, there may be too few to keep the device busy.
     is_too_long = threads == 1 or packs > threads * segments.packs * limits.most_segments
     if is_too_long and plan.group_size:
         return _split(
             plan, limits, operator, segments._replace(per_row=min(threads, segments.block))
         )
-    heavy = operator._replace(is_light=False)  # The loops over segments take registers.
-    return [_whole_rows(plan, limits, heavy, segments).with_fields(is_streamed=True)]
+    return [_whole_rows(plan, limits, operator, segments).with_fields(is_streamed=True)]
 
 
 def _whole(limits: Limits, threads: int, packs: int, arrays: int) -> _Keeping | None:

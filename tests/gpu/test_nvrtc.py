@@ -79,6 +79,7 @@ SAMPLE = [
     *((90, name, "few classes", "float32") for name in OTHERS if name != "Gaussian"),
     (90, "Gaussian", "short", "float64"),
     (90, "learned probabilities", "wide", "float64"),
+    (90, "triplet", "medium", "bfloat16"),
     (90, "Dice", "image", "float16"),
     (90, "JSD", "split", "float32"),
     (75, "cross-entropy", "wide", "bfloat16"),

@@ -6,6 +6,11 @@
 
 enum Measure { COSINE, EUCLIDEAN, ANY_NORM };
 
+// With a copy of pow for each element, the row's code would be too long for the compiler to inline.
+__device__ __noinline__ real called_power(real base, real exponent) {
+    return power_any(base, exponent);
+}
+
 template <Measure Kind> struct Embeddings {
     typedef Strip<real, 3> Three;
     static constexpr int arrays = Kind == COSINE ? 2 : 3;
@@ -37,7 +42,7 @@ template <Measure Kind> struct Embeddings {
     INLINE real slope(real ratio) const {
         if (Kind != ANY_NORM || !(fabs(ratio) > 0)) return ratio;
         real p = real(job.options[POWER]);
-        return copysign(p == 1 ? real(1) : power_any(fabs(ratio), p - 1), ratio);
+        return copysign(p == 1 ? real(1) : called_power(fabs(ratio), p - 1), ratio);
     }
 
     INLINE Three sums() const {
