@@ -152,5 +152,5 @@ def test_instructions_for_each_element(cupy, driver, monkeypatch, budget, column
     writes = (budget.name, budget.method) != ("token_statistics", "__call__")
     for access in [r"LDG.*\.128", r"STG.*\.128"][: 1 + writes]:
         assert for_each_element(access) >= DTYPES[column].itemsize / 16
-    assert not machine_code.uses_local_memory
+    assert machine_code.local_accesses == 0
     assert "warning" not in kernel.log

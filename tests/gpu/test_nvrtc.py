@@ -86,6 +86,8 @@ SAMPLE = [
     (80, "KL", "wide", "bfloat16"),
     (100, "cross-entropy", "wide", "float32"),
 ]
+# Without these few, it would leave a multiprocessor room for only half as many threads.
+SPILLS = {("JSD", "streamed", "float32"): 16}
 
 
 def pytest_generate_tests(metafunc):
@@ -112,7 +114,7 @@ def test_no_warnings_and_no_spills(cupy, driver, monkeypatch, capability, call, 
         assert "warning" not in log
         machine_code = disassemble(cubin)
         assert f"sm_{capability}" in machine_code.text
-        assert not machine_code.uses_local_memory
+        assert machine_code.local_accesses <= SPILLS.get((call, shape, dtype), 0)
 
 
 def test_a_custom_formula_s_products_are_not_fused_with_its_sums(cupy, driver, monkeypatch):

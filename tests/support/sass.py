@@ -27,9 +27,9 @@ class MachineCode(NamedTuple):
         return int(re.search(r"EIATTR_REGCOUNT.*?\.word\s+(0x\w+)", self.text, re.DOTALL)[1], 16)
 
     @property
-    def uses_local_memory(self):
+    def local_accesses(self):
         """For spills, or for an array that is indexed at run time."""
-        return bool(re.search(r"\b(LDL|STL)\b", self.text))
+        return len(re.findall(r"\b(LDL|STL)\b", self.text))
 
 
 def disassemble(cubin):
