@@ -58,6 +58,7 @@ class _Keeping(NamedTuple):
         """Return a block's bytes, as KeptRow::room and KeptRow::load lay them out."""
         lanes = min(self.per_row, WARP)
         per_team = (_HEAD_PACKS + self.packs * lanes) * self.arrays
+        # An odd number of packs for each team keeps teams out of each other's banks.
         return (per_team | 1) * (self.block // lanes) * PACK_BYTES
 
     def applied_to(self, launch: Launch) -> Launch:
@@ -82,9 +83,8 @@ def over_softmax(plan: Plan, limits: Limits, operator: RowOperator) -> list[Laun
     # With a thread for each long row, there may be too few to keep the device busy.
     is_too_long = threads == 1 or packs > threads * segments.packs * limits.most_segments
     if is_too_long and plan.group_size:
-        return _split(
-            plan, limits, operator, segments._replace(per_row=min(threads, segments.block))
-        )
+        sections = segments._replace(per_row=min(threads, segments.block))
+        return _split(plan, limits, operator, sections)
     return [_whole_rows(plan, limits, operator, segments).with_fields(is_streamed=True)]
 
 

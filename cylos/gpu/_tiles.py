@@ -41,7 +41,7 @@ def tile_for(
 
     It must hold the *leader*: the kernel's first array, or the gradient if it reads no input.
     """
-    roles = [role for role in plan.kernel.roles if _is_streamed(plan, role)]
+    roles = [role for role in plan.kernel.roles if _is_of_each_item(plan, role)]
     leader = next((role for role in roles if role not in COMMON_ROLES), None)
     if not reads_input:
         roles, leader = [role for role in roles if role != "input"], "input_grad"
@@ -61,7 +61,7 @@ def tile_for(
     return _laid_out(plan, operands, leader, at_once * rounds, run_items)
 
 
-def _is_streamed(plan: Plan, role: str) -> bool:
+def _is_of_each_item(plan: Plan, role: str) -> bool:
     """Whether the kernel reads or writes it for every item."""
     if role not in plan.views or role in plan.kernel.class_sums:
         return False
