@@ -15,7 +15,10 @@ PACKAGE = Path(cylos.__file__).parent
 RANKS = {"math": 0, "core": 1, "rows": 2, "softmax": 3, "ops": 5, "calls": 6}
 DRIVER = 4
 # The exception is ops/, where a file may use another only if both are parts of one operator.
-PARTS_OF_ONE_OPERATOR = {("cross_entropy_product.cuh", "cross_entropy.cuh")}
+PARTS_OF_ONE_OPERATOR = {
+    ("cross_entropy_product.cuh", "cross_entropy.cuh"),
+    ("half_distillation.cuh", "distillation.cuh"),
+}
 
 IGNORED = {".pxi": r'""".*?"""|(#|from \S+ cimport)[^\n]*', ".cuh": r"//[^\n]*"}
 DEFINITIONS = {

@@ -74,7 +74,7 @@ template <class Row, class Totals> INLINE Totals merged(const Row& row, Team lan
 }
 
 // Return the tally of the row, from that of each of its warps.
-template <class Row, class Totals> INLINE Totals of_warps(const Row& row, Totals tally) {
+template <class Row, class Totals> INLINE Totals row_tally(const Row& row, Totals tally) {
     auto merge = [&](Team lanes, Totals own) { return merged(row, lanes, own); };
     return across_warps(row.job, row.job.threads_per_item, tally, merge);
 }
@@ -90,7 +90,7 @@ template <class Row> INLINE auto measure(Row& row) {
         row.add(tally);
     });
     tally.add_across(lanes);
-    return of_warps(row, tally);
+    return row_tally(row, tally);
 }
 
 template <class Row> INLINE void whole_rows(const Job& job) {
@@ -151,7 +151,7 @@ template <class Row> INLINE void split_rows(const Job& job) {
             if (is_first) tallies[item] = tally;
         } else if (job.round == 1) {
             for_each_section([&](Index i) { row.tally.add_tally(row, tallies[i]); });
-            row.tally = of_warps(row, merged(row, lanes_of(job.threads_per_item), row.tally));
+            row.tally = row_tally(row, merged(row, lanes_of(job.threads_per_item), row.tally));
             row.read_label();
         } else if constexpr (Row::stages > 1) {
             Strip<Sum<real>, Later::size> sums;
