@@ -54,6 +54,8 @@ OTHERS = {
     "multilabel": lambda x, _: cylos.multilabel_margin_loss.value_and_grad(
         x, x.astype(int), **FREE
     ),
+    "softmax_output": lambda x, ids: cylos.softmax_output_backward(x, ids, **FREE),
+    "listed classes": lambda x, _: cylos.multilabel_margin_loss.is_target(x.astype(int)),
     "triplet": lambda x, _: cylos.triplet_margin_loss.value_and_grad(x, x, x, p=3.0, **FREE),
     "CTC": lambda x, ids: cylos.ctc_loss.value_and_grad(
         x[None], ids[:, None], ids, ids, from_logits=True, **FREE

@@ -89,7 +89,8 @@ def test_strided_classes_are_read_at_most_twice(cupy, driver, rng):
     logits, labels = cupy.asarray(rng.random((3000, 16), np.float32)), cupy.zeros(16, int)
     with driver.counting() as traffic:
         cylos.cross_entropy.value_and_grad(logits, labels, axis=0)
-    assert traffic.bytes_read[logits.data.ptr] <= 2 * (logits.nbytes + 16 * 256 * 4)
+    # The eight threads that merge a row's sections also read its label's logit.
+    assert traffic.bytes_read[logits.data.ptr] == 2 * logits.nbytes + 16 * 8 * 4
 
 
 @pytest.mark.parametrize("classes", [1000, 50257])
