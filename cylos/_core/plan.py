@@ -81,7 +81,7 @@ class Plan:
     ignored_label: int | None = None
     summed_grad: str | None = None  # a role
     dims: Mapping[str, int] = field(default_factory=dict)  # the named dimensions' lengths
-    is_aligned: bool = True  # A GPU plans again without this, for arrays that start within a pack.
+    is_aligned: bool = True  # whether its dense arrays start at multiples of 16 bytes, on a GPU
 
     @property
     def groups(self) -> int:

@@ -192,6 +192,7 @@ def _focal(x: Traced, t: Traced, alphas: tuple[Real, Real], gamma: Real, squares
     modulator = miss * miss if squares else power_to_one(miss, gamma)
     # The derivative of miss^gamma has a factor miss^(gamma - 1), which is infinite at 0 for a gamma
     # below 1. So write it as gamma * miss^gamma times that of log(miss), which lies in [-1, 1].
+    # Taking half of it lets the 2 join gamma, which saves an instruction for each element.
     half_log_slope = where(miss == 0, 0, (0.5 - t) * (p * q) / miss)
     log_slope = 2 * half_log_slope
     # These are what the product rule adds to the logistic loss's first and second derivatives.

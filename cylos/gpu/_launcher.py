@@ -9,7 +9,7 @@ import numpy as np
 
 from cylos._core.arrays.conversion import Array
 from cylos._core.plan import Plan
-from cylos.gpu._grid import PACK_BYTES, Launch, Limits
+from cylos.gpu._grid import PACK_BYTES, Limits
 from cylos.gpu._job import (
     OPAQUE_ARGUMENT,
     constant_fields,
@@ -52,6 +52,7 @@ class Launcher:
         self._launches = launches = launches_for(plan, limits)
         self.is_new = True  # until it has run
         # These go by which of the options are 0.
+        self._jobs: dict[tuple[bool, ...], list[bytes]] = {}
         self._kernels: dict[tuple[bool, ...], list[CudaKernel]] = {}
         self._starts: dict[tuple[bool, ...], list[_Starts]] = {}
         self._arrays = [(offset_of_operand(plan, r), view.name) for r, view in plan.views.items()]
@@ -64,7 +65,7 @@ class Launcher:
         self._memory = [(offset_of(field), size) for field, size in sizes.items() if size]
 
     def suited_to(self, addresses: dict[str, Any]) -> "Launcher":
-        """Plans do not depend on addresses, so a second one serves arrays that start in a pack."""
+        """Plans do not depend on addresses, so a second launcher serves misaligned arrays."""
         for name in self._in_packs:
             if addresses[name] % PACK_BYTES:
                 return self._unaligned
@@ -77,15 +78,14 @@ class Launcher:
     def _are_zero(self, options: Mapping[str, float]) -> tuple[bool, ...]:
         return (*[options[name] == 0 for _, name in self._options],)
 
-    def _with_jobs(self, are_zero: tuple[bool, ...]) -> list[tuple[Launch, bytes]]:
-        return [(launch, job_for(self._plan, launch, are_zero)) for launch in self._launches]
-
     def kernels(self, options: Mapping[str, float]) -> list[CudaKernel]:
         """Return each launch's kernel, and then the one that a larger batch could add."""
         if (are_zero := self._are_zero(options)) not in self._kernels:
+            jobs = [job_for(self._plan, launch, are_zero) for launch in self._launches]
+            self._jobs[are_zero] = jobs
             own = [
                 launch.kernel.specialised(constant_fields(self._plan, job))
-                for launch, job in self._with_jobs(are_zero)
+                for launch, job in zip(self._launches, jobs, strict=True)
             ]
             self._kernels[are_zero] = [*own, ADD_PIECES]
         return self._kernels[are_zero]
@@ -95,7 +95,7 @@ class Launcher:
         kernels = self.kernels(options)
         compiled = self._compiled(kernels)
         by_job: dict[bytes, list[_Start]] = {}  # a second stage shares that of the first
-        for (launch, job), kernel in zip(self._with_jobs(are_zero), kernels, strict=False):
+        for launch, job, kernel in zip(self._launches, self._jobs[are_zero], kernels, strict=False):
             start = compiled[kernel], (launch.grid,), (launch.block,), launch.shared_bytes
             by_job.setdefault(job, []).append(start)
         self.is_new = False

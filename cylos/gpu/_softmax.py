@@ -109,7 +109,7 @@ def _whole(limits: Limits, threads: int, packs: int, arrays: int) -> _Keeping | 
 
 
 def _in_segments(limits: Limits, threads: int, arrays: int) -> _Keeping:
-    """Return the longest segments of which two blocks' fit on a multiprocessor."""
+    """Return the longest segments that leave a multiprocessor room for two blocks."""
     block, packs = block_for(threads, limits), _even(limits.streamed_packs // arrays)
     while packs > 2 and _Keeping(threads, block, packs, arrays).size > limits.room(2):
         packs -= 2

@@ -89,7 +89,7 @@ template <bool IsMixed> struct DistillationRow : PairRow<0> {
             if (!IsMixed) return OfClass{p, q, kl_terms({p, q, log_ratio})};
             auto [kl, excess, delta] = mixture_terms({p, q, log_ratio, share, log_share}).at;
             return OfClass{p, q, jsd_terms({p, q, log_ratio, share, log_share, kl, excess,
-                                                  log1p_finite(delta)})};
+                                            log1p_finite(delta)})};
         };
     }
 

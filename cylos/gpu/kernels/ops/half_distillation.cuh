@@ -31,9 +31,7 @@ struct HalfKlRow : PairRow<1> {
 
     INLINE void raise(Totals& totals, Strip<Rise, 2> rises) const {
         auto [minor, major] = rises.at;
-        double shift = (major.gap - minor.gap) / temperature.rest;
-        double sum = downscaled(totals.own(0).value()) + times(minor.total, shift);
-        totals.own(0) = minor.rescaled(minor.upscaled_decay == 0 ? 0 : sum);
+        totals.own(0) = minor.shifted(totals.own(0), (major.gap - minor.gap) / temperature.rest);
     }
 
     INLINE real of_totals() { return tally.softmax(1).log_total() - tally.softmax(0).log_total(); }
@@ -96,8 +94,9 @@ struct HalfJsdRow : PairRow<0> {
                 Strip<real, 2> terms = {};
                 FOR_EACH(k, x) {
                     OfClass c = of_class(x.at[k], y.at[k]);
-                    // The hardware's logarithm has an absolute error near 1, which would swamp a
-                    // confident row's loss. Where p is near q, a series in log(p / q) has none.
+                    // The hardware's logarithm of a number near 1 has an absolute error, which
+                    // would swamp a confident row's loss. So where p is near q, the mixture's comes
+                    // from a series in log(p / q).
                     real ratio = c.log_p - c.log_q;
                     if (fabs(ratio) < 0x1p-6f)
                         c.log_mixture = fma(ratio, fma(bend, ratio, share), c.log_q);

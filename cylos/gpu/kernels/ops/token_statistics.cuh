@@ -27,9 +27,7 @@ template <bool HasArgmax> struct TokenRow : SoftmaxRow {
 
     // Measured from the higher max, each gap is larger by the rise.
     INLINE void raise(Totals& totals, Strip<Rise, 1> rises) const {
-        const Rise& rise = rises.at[0];
-        double sum = downscaled(totals.own(0).value()) + rise.gap * rise.total;
-        totals.own(0) = rise.rescaled(rise.upscaled_decay == 0 ? 0 : sum);
+        totals.own(0) = rises.at[0].shifted(totals.own(0), rises.at[0].gap);
     }
 
     INLINE real mean_gap() { return downscaled(tally.own(0).rounded()) / tally.softmax().total(); }

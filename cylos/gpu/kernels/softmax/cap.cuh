@@ -7,7 +7,7 @@ INLINE Strip<real, 2> capped(real x, real softcap) {
     return {fabs(ratio) < real(1e-9) ? x : softcap * tanh(ratio), sech_squared(ratio)};
 }
 
-// Halves seldom need that, so their loops call it, and are spared its registers.
+// Halves need that only for an unusual cap. Calling it spares their loops its registers.
 __device__ __noinline__ Strip<real, 2> seldom_capped(real x, real softcap) {
     return capped(x, softcap);
 }

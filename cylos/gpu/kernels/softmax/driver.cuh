@@ -18,9 +18,9 @@ struct SoftmaxRow {
     KeptRow logits;
     real label_logit = 0;
     Strip<real, 1> later;
-    // An option that the kernel does not declare has the last place. This one is clamped so that
-    // it stays finite when multiplied by log2(e).
+    // An option that the kernel does not declare has the last place.
     bool has_temperature = TEMPERATURE < OPTIONS - 1;
+    // This is clamped to half of the largest number, so that it stays finite times log2(e).
     real inverse_t = has_temperature ? nearest_normal(real(2 / job.options[TEMPERATURE])) / 2 : 1;
     Temperature temperature = {inverse_t};
 

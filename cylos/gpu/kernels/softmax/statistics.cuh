@@ -85,6 +85,12 @@ struct Rise {
         double sum = downscaled_sum * upscaled_decay;
         return {real(sum), isinf(real(sum)) ? 0 : real(sum - real(sum))};
     }
+
+    // Rescale a sum of exp(-gap) * y, whose every y grows by `shift`.
+    INLINE Sum<real> shifted(Sum<real> sum, double shift) const {
+        if (upscaled_decay == 0) return {};  // The shift may then be infinite.
+        return rescaled(downscaled(sum.value()) + times(total, shift));
+    }
 };
 
 // The sums over some of a row's classes, relative to their own max, for one softmax or two. Each
