@@ -1,6 +1,7 @@
 """Fused loss kernels: a loss and its gradient from one call, at the speed of memory."""
 
 from cylos._core.operator import vmap
+from cylos._ops import scaling as _scaling  # noqa: F401, since the build compiles what is imported
 from cylos._ops.arithmetic import addcdiv, addcmul
 from cylos._ops.binary import (
     binary_cross_entropy,

@@ -42,6 +42,7 @@ include "cpu/kernels/rows/rows.pxi"
 include "cpu/kernels/rows/tiles.pxi"
 include "cpu/kernels/rows/tile_labels.pxi"
 include "cpu/kernels/rows/tile_memory.pxi"
+include "cpu/kernels/rows/id_lists.pxi"
 include "cpu/kernels/rows/probabilities.pxi"
 include "cpu/kernels/rows/maxima.pxi"
 include "cpu/kernels/rows/tile_stores.pxi"
@@ -50,11 +51,14 @@ include "cpu/kernels/rows/exchange.pxi"
 include "cpu/kernels/softmax/statistics.pxi"
 include "cpu/kernels/softmax/exponentials.pxi"
 include "cpu/kernels/softmax/operator.pxi"
+include "cpu/kernels/softmax/logits.pxi"
 include "cpu/kernels/softmax/segments.pxi"
 include "cpu/kernels/softmax/jacobian.pxi"
 include "cpu/kernels/softmax/driver.pxi"
 
 include "cpu/kernels/labelled/driver.pxi"
+
+include "cpu/kernels/products/bfloat16.pxi"
 
 # Generated: it includes the files of cpu/kernels/ops/ that the kernels declare, and lists ENTRIES.
 include "operators.pxi"

@@ -31,7 +31,3 @@ class StoredCustomLoss:
     def _namesake(self) -> Self:
         """Format 2 pickles a module's custom loss as `custom_loss(module.loss._namesake)`."""
         return self
-
-
-class StoredModule:
-    reduce_axes: int | tuple[int, ...] | None = None  # which a module of format 1 lacks

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 import cylos
 from cylos._core.calls import front
+from cylos._ops.head import loop
 from cylos.cpu import _backend as cpu
 from cylos.gpu import _backend
 from cylos.gpu._source import CudaKernel
@@ -127,6 +128,13 @@ def backend(request, monkeypatch):
 @pytest.fixture
 def loss(backend, entry):
     return getattr(backend, entry.name)
+
+
+@pytest.fixture
+def several_chunks(monkeypatch):
+    """A linear head takes at most 8 rows at once."""
+    most_rows = loop.most_rows
+    monkeypatch.setattr(loop, "most_rows", lambda *call: min(most_rows(*call), 8))
 
 
 @pytest.fixture

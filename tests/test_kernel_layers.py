@@ -18,6 +18,7 @@ DRIVER = 4
 PARTS_OF_ONE_OPERATOR = {
     ("cross_entropy_product.cuh", "cross_entropy.cuh"),
     ("half_distillation.cuh", "distillation.cuh"),
+    ("token_statistics.cuh", "token_lists.cuh"),
 }
 
 IGNORED = {".pxi": r'""".*?"""|(#|from \S+ cimport)[^\n]*', ".cuh": r"//[^\n]*"}

@@ -48,3 +48,15 @@ def test_a_linear_head_holds_under_a_quarter_of_the_logits(backward, layers):
     input, weight = np.zeros((tokens, features), "f4"), np.zeros((classes, features), "f4")
     extra = extra_bytes(lambda: backward(input, weight, np.zeros(tokens, int))[:2])
     assert extra < layers * tokens * classes * 4 / 4
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("ids", [(), (128,)], ids=["one id", "128 ids"])
+def test_little_is_allocated_beyond_max_memory(set_threads, dtype, ids):
+    """A float16 weight is not widened whole, and several ids add nothing of the logits' size."""
+    set_threads(2)
+    tokens, features, classes, max_memory = 256, 512, 20000, 4 << 20
+    input, weight = np.zeros((tokens, features), dtype), np.zeros((classes, features), dtype)
+    call, keywords = (input, weight, np.zeros((tokens, *ids), int)), {"max_memory": max_memory}
+    keywords |= {"grad_log_prob": 1.0, "wrt": "input", "softcap": 30.0}
+    assert extra_bytes(cylos.linear_token_statistics.grad, *call, **keywords) < 1.5 * max_memory

@@ -23,10 +23,10 @@ HOT_LOOPS = {
     ("measure_soft_targets", "measure_sums", "measure_general"): 1,
     ("subtract_coefficients", "find_grad_numerators"): 1,
     ("sum_class_terms", "find_class_terms"): 2,
+    ("cap_logits", "adjust_logits"): 2,
     "store_tile": 4,
     "measure_tokens": 3,
     "write_tokens": 1,
-    "cap_logits": 1,
     "add_all": 2,
     "hinges_directly": 1,
 }

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from cylos._core.arrays.conversion import Array, address_of
-from cylos._core.arrays.dtypes import Dtype, computing_dtype
+from cylos._core.arrays.dtypes import Dtype
 
 
 class Library:
@@ -15,21 +15,26 @@ class Library:
     is_on_gpu = False
     # Ctrl-C has to wait for a product, so on the CPU each takes only a block of the classes.
     multiplies_in_blocks = True
+    # Products of halves are fastest if their lengths and strides are multiples of this.
+    alignment_of_halves = 1
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.module, name)
 
-    def product_dtypes(self, shared: Dtype) -> tuple[Dtype, Dtype]:
-        """Return the types of the factors and of the product, for matrices of one float type."""
-        return computing_dtype(shared), computing_dtype(shared)
+    def multiplies_halves(self, dtype: Dtype) -> bool:
+        """Whether this is a half type that it multiplies into float32 without widening it."""
+        return False
+
+    def has_dtype(self, array: Array, dtype: Dtype) -> bool:
+        return bool(array.dtype == dtype)
 
     def suits_blas(self, matrix: Array) -> bool:
         """Whether a product takes it as it lies, where any other would be copied each time."""
         is_aligned = not any(n % matrix.itemsize for n in (address_of(matrix), *matrix.strides))
         return is_aligned and bool(min(matrix.strides) == matrix.itemsize)
 
-    def can_accumulate(self, factor: Array, total: Array) -> bool:
-        """Whether `multiply_matrices` can add a product of such factors to that total."""
+    def can_accumulate(self, factor: Array) -> bool:
+        """Whether `multiply_matrices` can add a product of such factors to a total."""
         return False
 
     def multiply_matrices(self, a: Array, b: Array, out: Array, accumulates: bool) -> None:
@@ -41,9 +46,3 @@ class Library:
 
     def fill(self, array: Array, value: float) -> None:
         array[...] = value
-
-    def add_to(self, total: Array, term: Array) -> None:
-        self.module.add(total, term, out=total)
-
-    def column_sums(self, matrix: Array) -> Array:
-        return np.matmul(np.ones(len(matrix), matrix.dtype), matrix)

@@ -155,7 +155,7 @@ class Plan:
                 f"expected at most {MAX_AXES}"
             )
         class_stride = 0 if space.class_axis is None else strides[space.class_axis]
-        dim_strides = [view.array_strides[view.own_dim[1]]] if view.own_dim else []
+        dim_strides = [] if view.own_axis is None else [view.array_strides[view.own_axis]]
         dim_strides += [strides[axis] for _, axis in space.dim_axes]
         [dim_stride] = [stride for stride in dim_strides if stride] or [0]
         bounds = self.bounds.get(view.name)

@@ -138,7 +138,7 @@ def _result(blocks: Array, name: str, axes: CallAxes) -> Array:
     lacking = tuple(i for i, axis in enumerate(view.batch_axes + view.axes) if axis is None)
     chunks = [(1,) * len(c) if i in lacking else c for i, c in enumerate(blocks.chunks)]
     # A named dimension of the result's own, such as a layer's features, comes after the call's.
-    own = [view.own_dim[1]] if view.own_dim else []
+    own = [] if view.own_axis is None else [view.own_axis]
     [shape] = (new.view.shape for new in axes.places.allocations if new.name == name)
     chunks += [(shape[axis],) for axis in own]
     stretched = tuple(a for a, place in enumerate(view.placement) if place is None and a not in own)

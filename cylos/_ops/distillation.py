@@ -15,6 +15,7 @@ turn them into four terms, which the kernels sum over the classes:
   nothing to the gradients.
 """
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Unpack
 
@@ -23,12 +24,13 @@ from cylos._core.declarations.arguments import INPUT_AND_TARGET, CoreAxis
 from cylos._core.declarations.formula import inlined
 from cylos._core.declarations.kernel import Kernel
 from cylos._core.declarations.operator import Declaration, Selection, Settings
-from cylos._core.declarations.options import finite_positive, fraction, optional_integer
+from cylos._core.declarations.options import finite_positive, fraction, optional, optional_integer
 from cylos._core.interface import Common
 from cylos._core.loss import define_first_order_loss
 from cylos._core.plan import Plan
 from cylos._core.tracing.primitives import exp_remainder, times, where
 from cylos._core.tracing.program import Real, Traced
+from cylos._ops.softmax import adjustment
 from cylos.gpu._grid import Launch, Limits, c_type_of
 from cylos.gpu._softmax import RowOperator, has_like_target, over_softmax
 
@@ -117,9 +119,9 @@ _KL, _JSD, _LOPSIDED_JSD = (
         name,
         cpu="distillation.run_distillation",
         gpu=partial(_on_gpu, *rows),
-        reads=INPUT_AND_TARGET,
-        writes=["input_grad", "target_grad"],
-        options=["temperature", "beta"],
+        reads=[*INPUT_AND_TARGET, "linear_bias", "teacher_bias"],
+        writes=["input_grad", "target_grad", "grad_unit"],
+        options=["temperature", "beta", *adjustment(None), *adjustment(None, prefix="teacher_")],
     )
     for name, rows in {
         "kl_distillation": ("DistillationRow<false>", ("HalfKlRow", 1)),
@@ -132,7 +134,8 @@ _KL, _JSD, _LOPSIDED_JSD = (
 @define_first_order_loss(
     Declaration(
         INPUT_AND_TARGET,
-        {"temperature": finite_positive, "beta": fraction, "axis": optional_integer},
+        {"temperature": finite_positive, "beta": fraction, "axis": optional_integer}
+        | dict.fromkeys(["softcap", "teacher_softcap"], optional(finite_positive)),
         core_axis=CoreAxis.CHOSEN,
     )
 )
@@ -143,6 +146,8 @@ def distillation_loss(
     temperature: float = 1.0,
     beta: float = 0.0,
     axis: int | None = None,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
     **common: Unpack[Common],
 ) -> Selection:
     """Divergence of a student's softmax from a teacher's.
@@ -161,6 +166,9 @@ def distillation_loss(
         in a generalised Jensen-Shannon divergence.
     axis : int, optional
         The class axis. It defaults to the last for up to two axes, and is required beyond.
+    softcap, teacher_softcap : float, optional
+        The caps on the student's logits and on the teacher's, as in `cross_entropy`. They come
+        before the temperature.
 
     References
     ----------
@@ -176,6 +184,14 @@ def distillation_loss(
     >>> round(value, 4), grad.tolist()
     (np.float64(0.6931), [-0.5, 0.5])
     """
+    adjusted_by = adjustment(softcap) | adjustment(teacher_softcap, prefix="teacher_")
+    return select_divergence(temperature, beta, axis, adjusted_by)
+
+
+def select_divergence(
+    temperature: float, beta: float, axis: int | None, adjusted_by: Mapping[str, float]
+) -> Selection:
     share = min(beta, 1 - beta)
     kernel = _KL if share == 0 else _LOPSIDED_JSD if share < _LOPSIDED else _JSD
-    return Selection(kernel, {"temperature": temperature, "beta": beta}, Settings(axis))
+    options = {"temperature": temperature, "beta": beta, **adjusted_by}
+    return Selection(kernel, options, Settings(axis))

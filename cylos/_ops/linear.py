@@ -5,11 +5,12 @@ from typing import Unpack
 from cylos._core.arrays.conversion import Array
 from cylos._core.declarations.operator import Selection
 from cylos._core.interface import Common
-from cylos._ops.distillation import distillation_loss
+from cylos._ops.distillation import distillation_loss, select_divergence
 from cylos._ops.head.layers import LAYER, TEACHER
-from cylos._ops.head.wrapper import over_linear_head
-from cylos._ops.multiclass import cross_entropy
-from cylos._ops.token_statistics import TokenKeywords, token_statistics
+from cylos._ops.head.wrapper import over_linear_head, within
+from cylos._ops.multiclass import cross_entropy, select_entropy
+from cylos._ops.softmax import adjustment
+from cylos._ops.token_statistics import TokenKeywords, select_statistics, token_statistics
 
 
 @over_linear_head(cross_entropy, input=LAYER)
@@ -24,12 +25,14 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     softcap: float | None = None,
+    logit_scale: float = 1.0,
+    max_memory: int | None = None,
     **common: Unpack[Common],
 ) -> Selection:
-    """Cross-entropy of a linear layer's logits, which are never all in memory.
+    """Cross-entropy of a linear layer's logits, which are made a chunk of rows at a time.
 
-    ``cross_entropy(input @ linear_weight.T + linear_bias, target)``, a chunk of rows at a time.
-    The logits of masked samples are not computed.
+    ``cross_entropy((input @ linear_weight.T + linear_bias) * logit_scale, target)``. The logits of
+    masked samples are not computed.
 
     Parameters
     ----------
@@ -41,6 +44,11 @@ def linear_cross_entropy(
         Of shape (C,). Its gradient is None if it is absent.
     weight, ignore_index, label_smoothing, z_loss, softcap
         As for `cross_entropy`.
+    logit_scale : float
+        A positive number, which multiplies the logits after the bias and before the cap.
+    max_memory : int, optional
+        The most bytes for a chunk's logits and their gradient. The default is at most 1 GiB, or
+        the size of the weight's gradient in float32 if that is wanted and is larger.
 
     References
     ----------
@@ -57,15 +65,9 @@ def linear_cross_entropy(
     >>> round(value, 4), grads[0].tolist(), grads[1].tolist(), grads[2]
     (np.float64(0.6931), [[1.0, -0.5], [0.0, 0.0]], [[0.5, 1.0], [-0.5, -1.0]], None)
     """
-    return cross_entropy._interface.definition(
-        input,
-        target,
-        axis=-1,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-        softcap=softcap,
-    )
+    adjusted_by = adjustment(softcap, logit_scale)
+    selection = select_entropy(-1, ignore_index, label_smoothing, z_loss, adjusted_by)
+    return within(max_memory, selection)
 
 
 @over_linear_head(distillation_loss, input=LAYER, target=TEACHER)
@@ -79,12 +81,17 @@ def linear_distillation_loss(
     teacher_bias: Array | None = None,
     temperature: float = 1.0,
     beta: float = 0.0,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
+    logit_scale: float = 1.0,
+    teacher_logit_scale: float = 1.0,
+    max_memory: int | None = None,
     **common: Unpack[Common],
 ) -> Selection:
-    """`distillation_loss` of two linear layers' logits, which are never all in memory.
+    """`distillation_loss` of two linear layers' logits, which are made a chunk of rows at a time.
 
-    ``distillation_loss(input @ linear_weight.T + linear_bias, teacher_logits)``, a chunk of rows at
-    a time. The logits of masked samples are not computed.
+    ``distillation_loss((input @ linear_weight.T + linear_bias) * logit_scale, teacher_logits)``.
+    The logits of masked samples are not computed.
 
     Parameters
     ----------
@@ -94,8 +101,11 @@ def linear_distillation_loss(
         The teacher's, of shapes (..., K) and (C, K).
     linear_bias, teacher_bias : array_like, optional
         Of shape (C,). The gradient of one that is absent is None.
-    temperature, beta
+    temperature, beta, softcap, teacher_softcap
         As for `distillation_loss`.
+    logit_scale, teacher_logit_scale, max_memory
+        As for `linear_cross_entropy`. `max_memory` is for both layers' logits together, and its
+        default is the sum of each one's.
 
     References
     ----------
@@ -112,9 +122,9 @@ def linear_distillation_loss(
     >>> round(value, 4), grad.tolist()
     (np.float64(0.6931), [[-1.0, 0.5]])
     """
-    return distillation_loss._interface.definition(
-        input, teacher_input, temperature=temperature, beta=beta, axis=-1
-    )
+    adjusted_by = adjustment(softcap, logit_scale)
+    adjusted_by |= adjustment(teacher_softcap, teacher_logit_scale, "teacher_")
+    return within(max_memory, select_divergence(temperature, beta, -1, adjusted_by))
 
 
 @over_linear_head(token_statistics, input=LAYER)
@@ -126,23 +136,29 @@ def linear_token_statistics(
     linear_bias: Array | None = None,
     temperature: float = 1.0,
     ignore_index: int | None = -100,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    max_memory: int | None = None,
     **common: Unpack[TokenKeywords],
 ) -> Selection:
-    """Return `token_statistics` of a linear layer's logits, which are never all in memory.
+    """Return `token_statistics` of a linear layer's logits, made a chunk of rows at a time.
 
-    The logits are ``input @ linear_weight.T + linear_bias``, and those of ignored rows are not
-    computed. The backward pass computes them again, but for rows whose gradients are all 0.
+    The logits are ``(input @ linear_weight.T + linear_bias) * logit_scale``, and those of ignored
+    rows are not computed. The backward pass computes them again, but for rows whose gradients are
+    all 0.
 
     Parameters
     ----------
     input, linear_weight : array_like
         Of shapes (..., H) and (C, H).
     target : array_like
-        Class ids, of shape (...).
+        Class ids, of shape (...), or (..., K) for several in each row.
     linear_bias : array_like, optional
         Of shape (C,).
-    temperature, ignore_index
+    temperature, ignore_index, softcap
         As for `token_statistics`.
+    logit_scale, max_memory
+        As for `linear_cross_entropy`.
 
     Returns
     -------
@@ -162,6 +178,5 @@ def linear_token_statistics(
     >>> cylos.linear_token_statistics.grad(hidden[0], head, 1, grad_log_prob=1.0, wrt="input")
     array([-1. ,  0.5])
     """
-    return token_statistics._interface.definition(
-        input, target, temperature=temperature, axis=-1, ignore_index=ignore_index
-    )
+    adjusted_by = adjustment(softcap, logit_scale)
+    return within(max_memory, select_statistics(temperature, -1, ignore_index, adjusted_by))

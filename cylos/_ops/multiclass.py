@@ -1,5 +1,6 @@
 """Losses of rows of scores that each choose one class of many."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Unpack
 
@@ -34,7 +35,7 @@ from cylos._core.tracing.primitives import (
     where,
 )
 from cylos._core.tracing.program import Real, Traced
-from cylos._ops.softmax import entropy_on_gpu
+from cylos._ops.softmax import adjustment, entropy_on_gpu
 from cylos.gpu._drivers import by_rows, row_kernel, share_rows
 from cylos.gpu._grid import Launch, Limits, distribute
 
@@ -50,32 +51,32 @@ _ADJUSTMENTS: dict[str, Check] = {
     "softcap": optional(finite_positive),
 }
 
-_WITH_VECTOR = [*_OF_IDS, "vector"]
+_READ = [*_OF_IDS, "vector", "linear_bias"]
 
-# The plain loss is declared apart from the one with smoothing, z-loss or a soft cap, so that a GPU
-# can run a kernel that has no code for those, and needs fewer registers.
+# The plain loss is declared apart from the one with options, so that a GPU can run a kernel that
+# has no code for those, and needs fewer registers.
 _ENTROPY = Kernel(
     "cross_entropy_of_ids",
     cpu="cross_entropy.run_cross_entropy_of_ids",
     gpu=partial(entropy_on_gpu, "IDS"),
-    reads=_WITH_VECTOR,
-    writes=["input_grad", "hessian"],
+    reads=_READ,
+    writes=["input_grad", "hessian", "grad_unit"],
 )
 _ADJUSTED_ENTROPY = Kernel(
     "adjusted_cross_entropy_of_ids",
     cpu="cross_entropy.run_cross_entropy_of_ids",
     gpu=partial(entropy_on_gpu, "ADJUSTED_IDS"),
-    reads=_WITH_VECTOR,
-    writes=["input_grad", "hessian"],
-    options=_ADJUSTMENTS,
+    reads=_READ,
+    writes=["input_grad", "hessian", "grad_unit"],
+    options=[*_ADJUSTMENTS, "logit_scale"],
 )
 _SOFT_ENTROPY = Kernel(
     "cross_entropy_of_probabilities",
     cpu="cross_entropy.run_cross_entropy_of_probabilities",
     gpu=partial(entropy_on_gpu, "PROBABILITIES"),
-    reads=_WITH_VECTOR,
-    writes=["input_grad", "target_grad", "hessian"],
-    options=_ADJUSTMENTS,
+    reads=_READ,
+    writes=["input_grad", "target_grad", "hessian", "grad_unit"],
+    options=[*_ADJUSTMENTS, "logit_scale"],
 )
 
 
@@ -135,9 +136,18 @@ def cross_entropy(
     >>> round(value, 4), grad.tolist()
     (np.float64(0.6931), [[0.5, -0.5], [0.0, 0.0]])
     """
-    cap = softcap or 0.0
-    kernel = _ADJUSTED_ENTROPY if label_smoothing or z_loss or cap else _ENTROPY
-    options = {"label_smoothing": label_smoothing, "z_loss": z_loss, "softcap": cap}
+    return select_entropy(axis, ignore_index, label_smoothing, z_loss, adjustment(softcap))
+
+
+def select_entropy(
+    axis: int | None,
+    ignore_index: int | None,
+    label_smoothing: float,
+    z_loss: float,
+    adjusted_by: Mapping[str, float],
+) -> Selection:
+    options = {"label_smoothing": label_smoothing, "z_loss": z_loss, **adjusted_by}
+    kernel = _ADJUSTED_ENTROPY if any(options.values()) else _ENTROPY
     return Selection(kernel, options, Settings(axis, ignore_index, (), _SOFT_ENTROPY))
 
 

@@ -25,6 +25,12 @@ _OF_ROWS = Declaration(
 _TOTALS = replace(_OF_ROWS, results={"value": Output(Axes.SAMPLES)})
 
 
+def adjustment(softcap: float | None, logit_scale: float = 1, prefix: str = "") -> dict[str, float]:
+    """Return the options by which a kernel scales and caps logits. There, 0 leaves a step out."""
+    scale = 0.0 if logit_scale == 1 else logit_scale
+    return {prefix + "logit_scale": scale, prefix + "softcap": softcap or 0.0}
+
+
 def entropy_on_gpu(goal: str, plan: Plan, limits: Limits) -> list[Launch]:
     """Launch ops/cross_entropy.cuh, whose `Goal` says what it is to find of each row."""
     if goal == "IDS" and "hessian" in plan.views:
@@ -32,7 +38,7 @@ def entropy_on_gpu(goal: str, plan: Plan, limits: Limits) -> list[Launch]:
     if "target_grad" in plan.views:
         goal = "LEARNED_PROBABILITIES"
     operator = RowOperator(
-        ("softmax/cap", "ops/cross_entropy"),
+        ("ops/cross_entropy",),
         f"EntropyRow<{goal}>",
         has_output=plan.has_derivatives,
         is_light=goal in ("SOFTMAX", "LOG_SOFTMAX", "IDS", "FOCAL"),

@@ -72,3 +72,15 @@ def launch(
         if found := run(addresses, options, check):
             return Fault(plan, *found)
     return None
+
+
+def multiplies_bfloat16() -> bool:
+    """Whether `multiply_bfloat16` may be called, and is faster than a product of float32."""
+    return bool(_kernels.multiplies_bfloat16())
+
+
+def multiply_bfloat16(a: Array, b: Array, out: Array, accumulates: bool) -> None:
+    """Write a @ b to a float32 `out`, or add it. Its rows or its columns must be dense."""
+    if out.strides[1] != out.itemsize and out.shape[1] > 1:
+        a, b, out = b.T, a.T, out.T
+    _kernels.multiply_bfloat16(a, b, out, accumulates, get_num_threads())

@@ -47,7 +47,7 @@ JOB = np.dtype(
         *_fields(np.int32, "threads_per_item threads_per_piece sums round is_tiled tile_items"),
         *_fields(np.int64, "piece_items run_items sections section_size"),
         *_fields(np.int32, "kept_packs keeps_target is_streamed"),
-        ("scratch_per_block", np.int64),
+        *_fields(np.int64, "scratch_per_block lists_start"),
         *_fields(np.uint64, "piece_sums scratch fault"),
     ],
     align=True,

@@ -13,6 +13,7 @@ class GpuLibrary(Library):
 
     is_on_gpu = True
     multiplies_in_blocks = False
+    alignment_of_halves = 64  # cuBLAS needs 8 for its tensor cores, and prefers 64.
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -23,13 +24,8 @@ class GpuLibrary(Library):
             return self.full((), operand.item(), operand.dtype)
         return operand
 
-    def product_dtypes(self, shared: Dtype) -> tuple[Dtype, Dtype]:
-        if self._backend.has_tensor_cores_for(shared):
-            return shared, FLOAT32
-        return super().product_dtypes(shared)
-
-    def column_sums(self, matrix: Array) -> Array:
-        return self.sum(matrix, 0)
+    def multiplies_halves(self, dtype: Dtype) -> bool:
+        return self._backend.has_tensor_cores_for(dtype)
 
 
 class CupyLibrary(GpuLibrary):
@@ -39,8 +35,8 @@ class CupyLibrary(GpuLibrary):
         super().__init__(backend)
         self.module = cupy_module()
 
-    def can_accumulate(self, factor: Array, total: Array) -> bool:
-        return bool(factor.dtype != total.dtype)
+    def can_accumulate(self, factor: Array) -> bool:
+        return bool(factor.itemsize == 2)
 
     def multiply_matrices(self, a: Array, b: Array, out: Array, accumulates: bool) -> None:
         if b.dtype == out.dtype == a.dtype:

@@ -23,7 +23,7 @@ from cylos.gpu._grid import (
 )
 from cylos.gpu._source import MOST_THREADS, REDUCTION_BYTES, TALLY_REALS, CudaKernel
 
-_FILES = "softmax/statistics", "softmax/kept", "softmax/driver"
+_FILES = "softmax/statistics", "softmax/adjustment", "softmax/kept", "softmax/driver"
 _HEAD_PACKS = 2
 
 
@@ -82,7 +82,8 @@ def over_softmax(plan: Plan, limits: Limits, operator: RowOperator) -> list[Laun
     operator = operator._replace(is_light=False)  # Merging segments takes registers.
     # With a thread for each long row, there may be too few to keep the device busy.
     is_too_long = threads == 1 or packs > threads * segments.packs * limits.most_segments
-    if is_too_long and plan.group_size:
+    # A unit needs the whole row's gradient before any of it is written.
+    if is_too_long and plan.group_size and "grad_unit" not in plan.views:
         sections = segments._replace(per_row=min(threads, segments.block))
         return _split(plan, limits, operator, sections)
     return [_whole_rows(plan, limits, operator, segments).with_fields(is_streamed=True)]
@@ -160,7 +161,8 @@ def _kernel(
         resident = max(resident, limits.light_resident_threads)
     if plan.is_double and not operator.is_light:
         resident = threads
-    call = f"{driver}<{operator.row}>(job)"
+    has_units = ", true" * ("grad_unit" in plan.views)
+    call = f"{driver}<{operator.row}{has_units}>(job)"
     return row_kernel(plan, (*_FILES, *operator.files), call, operator.element)._replace(
         bounds=(threads, max(resident // threads, 1)), inlined=operator.inlined
     )

@@ -25,6 +25,7 @@ MOST_THREADS, MOST_CLUSTER = 512, 8  # of a block, and blocks of a cluster
 MAX_AXES = 150  # of all operands, which keeps a job within the 4 KiB that arguments may take
 REDUCTION_BYTES = 4224  # of shared memory
 TALLY_REALS = 14  # that are saved of a section of a split row, and twice that of the row
+LISTED_REALS = 8  # that are saved of each of a row's several ids
 # A job holds its kernel's operands and options, and one more place for each that stays empty.
 ROLES, OPTIONS = MAX_OPERANDS + 1, MAX_OPTIONS + 1
 
@@ -131,6 +132,7 @@ def _enums(kernel: Kernel | None) -> str:
         "most_threads": MOST_THREADS,
         "most_cluster": MOST_CLUSTER,
         "tally_reals": TALLY_REALS,
+        "listed_reals": LISTED_REALS,
         "reduction_bytes": REDUCTION_BYTES,
     }
     enums = {

@@ -12,7 +12,8 @@ from cylos.jax._callbacks import Arrays, Static, run
 from cylos.jax._sharding import varying_like, without_reduced
 
 # First, each argument's gradient, or else a bool array: with an axis if the gradient is still to be
-# found, and with none if it is not wanted. Then the arrays to find gradients from.
+# found, and with none if it is not wanted. Then the arrays to find gradients from, or to
+# take their half types from.
 # The structure must not depend on which arguments are differentiated. Up to 0.10 at least, JAX
 # keeps one structure for each traced call, and would hand one argument's gradient to another.
 _Residuals = tuple[Arrays, Arrays]
@@ -34,16 +35,17 @@ def _forward(static: Static, primals: dict[str, Any]) -> tuple[Arrays, _Residual
     floats = [name for name, array in arrays.items() if jnp.issubdtype(array.dtype, jnp.floating)]
     wrt = tuple(name for name in floats if primals[name].perturbed)
     # A scalar's gradients come with it, and XLA drops their scaling by a constant 1. Those of a
-    # half type would be rounded before they are scaled.
+    # half type have to wait in float32, which is worth it only to spare a layer's product.
     differentiable = set(floats).intersection(static.loss._declaration.differentiable)
     is_scalar = static.loss._declaration.is_loss and static.results[0].type.shape == ()
-    early = {n for n in differentiable if is_scalar and arrays[n].itemsize >= 4}
+    wide = {name for name in differentiable if is_scalar and arrays[name].itemsize >= 4}
+    early = differentiable if is_scalar and static.loss._declaration.head else wide
     if wrt and early.issuperset(wrt):
         values, grads = run(static, "value_and_grad", wrt, arrays)
     else:
         values, grads = run(static, "__call__", (), arrays)
     marks = {name: jnp.zeros((1,) if name in wrt else (), bool) for name in arrays}
-    return values, (marks | grads, {} if early == differentiable else arrays)
+    return values, (marks | grads, {} if wide == differentiable else arrays)
 
 
 def _backward(static: Static, residuals: _Residuals, of_results: Any) -> tuple[dict[str, Any]]:
@@ -64,6 +66,7 @@ def _backward(static: Static, residuals: _Residuals, of_results: Any) -> tuple[d
     else:
         factor = incoming["grad_output"]
         grads = {n: _scaled(factor, grad) for n, grad in found.items() if grad.dtype != bool}
+        grads |= {n: grad.astype(arrays[n].dtype) for n, grad in grads.items() if n in arrays}
     return (dict.fromkeys(found) | grads,)
 
 

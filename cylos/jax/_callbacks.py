@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
+from cylos._core.arrays.dtypes import computing_dtype
 from cylos._core.operator import Differentiable, over_leading_axes
 from cylos.cpu._compiled import runtime
 from cylos.jax._sharding import is_in_shard_map, sharded_like, varying_like
@@ -40,7 +41,9 @@ class Static(NamedTuple):
 def run(static: Static, method: str, wrt: tuple[str, ...], arrays: Arrays) -> tuple[Arrays, Arrays]:
     """Return the declared results, which `grad` lacks, and the gradients, each by name."""
     results = () if method == "grad" else static.results
-    grads = {name: jax.ShapeDtypeStruct(arrays[name].shape, arrays[name].dtype) for name in wrt}
+    # Gradients that come with the value are yet to be scaled, and so are not rounded to a half.
+    dtypes = {n: computing_dtype(arrays[n].dtype) if results else arrays[n].dtype for n in wrt}
+    grads = {name: jax.ShapeDtypeStruct(arrays[name].shape, dtypes[name]) for name in wrt}
     first, types = static.loss._declaration.first, {each.name: each.type for each in results}
     function = _Callback(static, method, arrays[first].ndim, is_in_shard_map())
     callback = buffer_callback(function, (types, grads), vmap_method="expand_dims")

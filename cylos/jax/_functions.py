@@ -14,13 +14,13 @@ from cylos._core.arrays.conversion import stand_in
 from cylos._core.arrays.views import views_of
 from cylos._core.calls.evaluation import pick
 from cylos._core.declarations.options import optional_axes
-from cylos._core.declarations.shapes import result_axes
+from cylos._core.declarations.shapes import own_length, result_axes
 from cylos._core.operator import Differentiable, unbatched
 from cylos._core.planning.aligned_call import aligned_parts
 from cylos._core.planning.query import Query
 from cylos._ops.custom.loss import CustomLoss
 from cylos.jax._autodiff import evaluate
-from cylos.jax._callbacks import Result, Static, as_bits
+from cylos.jax._callbacks import Arrays, Result, Static, as_bits
 
 # For each loss that is alive, the one that JAX may keep in its place, and its compiled calls.
 _compiled: WeakKeyDictionary[Differentiable[...], tuple[Differentiable[...], Callable[..., Any]]]
@@ -87,7 +87,7 @@ class _Function:
 
         # A real number goes in as an operand, so that another value compiles nothing.
         floats = {n: as_bits(options.pop(n)) for n in self._numbers if options.get(n) is not None}
-        static = Static(loss, (*options.items(),), _results(call.query, first))
+        static = Static(loss, (*options.items(),), _results(call.query, arrays))
         return pick(self._evaluate(static, arrays | numbers | floats), returned)
 
     def __repr__(self) -> str:
@@ -97,13 +97,14 @@ class _Function:
         return wrap, (self._loss,)
 
 
-def _results(query: Query, first: jax.Array) -> tuple[Result, ...]:
+def _results(query: Query, arrays: Arrays) -> tuple[Result, ...]:
     declaration, results = query.declaration, []
+    first, shapes = arrays[declaration.first], {name: a.shape for name, a in arrays.items()}
     floats = jnp.float64 if first.dtype == jnp.float64 else jnp.float32
     asked = query.settings.axis, query.reduction, query.reduce_axes
     for name, axes in result_axes(declaration, first.shape, *asked).items():
         dtype = jax.dtypes.canonicalize_dtype(declaration.results[name].dtype or floats)
-        shape = tuple(first.shape[axis] for axis in axes)
+        shape = (*(first.shape[axis] for axis in axes), *own_length(declaration, name, shapes))
         results.append(Result(name, jax.ShapeDtypeStruct(shape, dtype), axes))
     return tuple(results)
 

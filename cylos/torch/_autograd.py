@@ -20,7 +20,7 @@ from cylos._core.declarations.options import require_constant
 from cylos.torch import _private
 from cylos.torch._catalogue import CATALOGUE, Arguments, Entry, tensors_among
 from cylos.torch._curvature import gradients, hessian_times, slopes_along
-from cylos.torch._early import are_readable, finds_gradients_early, scaled
+from cylos.torch._early import allow_early_gradients, finds_gradients_early, finished
 from cylos.torch._operators import LIBRARY, Results, TorchOp, define_for, packed, unpacked
 
 Gradients = tuple[Tensor | None, ...]
@@ -86,7 +86,7 @@ def _record_values(op: TorchOp, keys: Any, arguments: Arguments) -> Any:
         torch.is_grad_enabled()
         and not (arguments["batch_dims"] or _private.is_in_forward_mode())
         and finds_gradients_early(entry, arguments, needed)
-        and are_readable(*tensors.values())
+        and allow_early_gradients(entry, *tensors.values())
     ):
         masked = arguments | {"output_mask": [name in needed for name in entry.differentiable]}
         value, *grads = _below_autograd(entry.ops["value_and_grad"], keys, masked)
@@ -183,6 +183,7 @@ class _Values(_ReverseOnly):
     def forward(ctx: Any, found: _Forward, *tensors: Tensor) -> Tensor | Results:
         _remember(ctx, found.entry, found.arguments, ctx.needs_input_grad[1:])
         ctx.holder = found.holder
+        ctx.dtypes = {name: found.arguments[name].dtype for name in ctx.needed}
         return unpacked(found.results)
 
     @staticmethod
@@ -214,9 +215,8 @@ def _take_held(ctx: Any, entry: Entry, incoming: dict[str, Tensor]) -> dict[str,
     if holder is None:
         return {}
     held = zip(entry.differentiable, holder.grad_fn.saved_tensors, strict=True)
-    return scaled(
-        {name: grad for name, grad in held if name in ctx.needed}, incoming["grad_output"]
-    )
+    grads = {name: grad for name, grad in held if name in ctx.needed}
+    return finished(entry, grads, ctx.dtypes, incoming["grad_output"])
 
 
 class _Last(_ReverseOnly):

@@ -87,9 +87,11 @@ def linear_cross_entropy(
     options: LinearCrossEntropyOptions | None = None,
     z_loss: float = 0.0,
     softcap: float | None = None,
+    logit_scale: float = 1.0,
+    max_memory: int | None = None,
     **common: Unpack[Common],
 ) -> Tensor:
-    """Cross-entropy of a linear layer's logits, which are never all in memory.
+    """Cross-entropy of a linear layer's logits, which are made a chunk of rows at a time.
 
     As in PyTorch, an `ignore_index` of None means -100. `options` has no effect on the kernels.
     """
@@ -106,6 +108,8 @@ def linear_cross_entropy(
         options=options,
         z_loss=z_loss,
         softcap=softcap,
+        logit_scale=logit_scale,
+        max_memory=max_memory,
         **({} if ignore_index is None else {"ignore_index": ignore_index}),
     )
 

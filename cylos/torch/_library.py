@@ -7,7 +7,6 @@ Each product is given its result, which keeps autocast from changing its type.
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
@@ -15,6 +14,7 @@ from torch.utils.dlpack import from_dlpack
 from cylos._core.arrays.conversion import Array
 from cylos._core.arrays.dtypes import Dtype
 from cylos._core.library import Library
+from cylos.cpu import _backend as cpu
 from cylos.gpu._backend import Backend
 from cylos.gpu._library import GpuLibrary
 from cylos.torch._memory import torch_dtype
@@ -25,25 +25,24 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 class HostLibrary(Library):
     """PyTorch multiplies NumPy's arrays, which have huge pages and cost less to index.
 
-    Halves give logits of their own type, as in `torch.nn.functional.linear`.
+    On the CPU it would round a product of halves to a half. So cylos multiplies bfloat16 itself
+    where the processor is fast at that, and otherwise halves are widened.
     """
 
     multiplies_in_blocks = False
+    alignment_of_halves = 2
 
-    def product_dtypes(self, shared: Dtype) -> tuple[Dtype, Dtype]:
-        return shared, shared
+    def multiplies_halves(self, dtype: Dtype) -> bool:
+        return _is_bfloat16(dtype) and cpu.multiplies_bfloat16()
 
-    def can_accumulate(self, factor: Array, total: Array) -> bool:
-        return bool(factor.dtype == total.dtype)
+    def can_accumulate(self, factor: Array) -> bool:
+        return True
 
     def multiply_matrices(self, a: Array, b: Array, out: Array, accumulates: bool) -> None:
-        _multiply(_tensor_over(a), _tensor_over(b), _tensor_over(out), accumulates)
-
-    def add_to(self, total: Array, term: Array) -> None:
-        _tensor_over(total).add_(_tensor_over(term))
-
-    def column_sums(self, matrix: Array) -> Array:
-        return _tensor_over(matrix).sum(0).double().numpy()
+        if _is_bfloat16(a.dtype):
+            cpu.multiply_bfloat16(a, b, out, accumulates)
+        else:
+            _multiply(from_dlpack(a), from_dlpack(b), from_dlpack(out), accumulates)
 
 
 class CudaLibrary(GpuLibrary):
@@ -75,10 +74,13 @@ class CudaLibrary(GpuLibrary):
         """Assigning to a 0-d tensor would copy from the host, which waits and ends a capture."""
         array.fill_(value)
 
+    def has_dtype(self, array: Tensor, dtype: Dtype) -> bool:
+        return array.dtype == torch_dtype(dtype)
+
     def suits_blas(self, matrix: Tensor) -> bool:
         return min(matrix.stride()) == 1
 
-    def can_accumulate(self, factor: Tensor, total: Tensor) -> bool:
+    def can_accumulate(self, factor: Tensor) -> bool:
         return True
 
     def multiply_matrices(self, a: Tensor, b: Tensor, out: Tensor, accumulates: bool) -> None:
@@ -93,7 +95,5 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor, accumulates: bool) -> None:
         torch.mm(a, b, out=out, **wider)
 
 
-def _tensor_over(array: Array) -> Tensor:
-    if array.dtype.type.__name__ == "bfloat16":  # which NumPy cannot export
-        return from_dlpack(array.view(np.int16)).view(torch.bfloat16)
-    return from_dlpack(array)
+def _is_bfloat16(dtype: Dtype) -> bool:
+    return dtype.type.__name__ == "bfloat16"

@@ -7,7 +7,7 @@ differentiable array, which is empty unless `output_mask` selects it.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import compress, takewhile, zip_longest
+from itertools import compress, takewhile
 from typing import Any
 
 import torch
@@ -17,13 +17,13 @@ from cylos._core.arrays.tensors import plain_tensor
 from cylos._core.calls.evaluation import evaluate_for
 from cylos._core.declarations.arguments import CoreAxis
 from cylos._core.declarations.kernel import grad_of
-from cylos._core.declarations.shapes import result_axes
+from cylos._core.declarations.shapes import own_length, result_axes
 from cylos._core.operator import over_leading_axes
 from cylos.torch._callers import operands_of, with_caller
 from cylos.torch._catalogue import Arguments, Entry, tensors_among
 from cylos.torch._memory import allocate, moved, torch_dtype
 from cylos.torch._options import FLOAT_TYPES, Boxed, unboxed
-from cylos.torch._stored import overload_for, stored_overloads
+from cylos.torch._stored import later_options, overload_for, stored_overloads
 from cylos.torch._support import is_wrapper
 
 Results = tuple[Tensor, ...]
@@ -47,12 +47,18 @@ class TorchOp:
             self.types |= dict.fromkeys(declaration.incoming.values(), type_)
         self.types |= {"output_mask": "bool[]"} if self._has_grads else {}
         self.types |= {"vector": "Tensor"} if "vector" in keywords else {}
+        self.defaults = later_options(entry)
+        for option in self.defaults:
+            self.types[option] = self.types.pop(option)
         self._floats = [name for name, type_ in self.types.items() if type_ in FLOAT_TYPES]
         boxes = {f"{option}_as_tensor": "Tensor?" for option in self._floats}
         results = self._has_values * len(declaration.results) + ("vector" in keywords)
         results += self._has_grads * len(entry.differentiable)
 
-        name, schema = overload_for(entry.name, method), (self.types | boxes, results)
+        name, schema = (
+            overload_for(entry.name, method),
+            (self.types | boxes, results, self.defaults),
+        )
         self.op = _define(name, *schema)
         self._uncaptured = _define(f"uncaptured_{name}", *schema, torch.Tag.cudagraph_unsafe)
         self.overloads = self.op, self._uncaptured
@@ -83,9 +89,10 @@ class TorchOp:
         return given + [boxes.get(name) for name in self._floats] if boxes else given
 
     def named(self, given: Sequence[Any]) -> Arguments:
-        """The dispatcher leaves out last arguments that have their default, which is None."""
+        """The dispatcher leaves out last arguments that have their defaults."""
         boxes = {name: Boxed(tensor) for name, tensor in self.boxes_among(given)}
-        return dict(zip_longest(self.types, given[: len(self.types)])) | boxes
+        defaults = dict.fromkeys(self.types) | self.defaults
+        return defaults | dict(zip(self.types, given, strict=False)) | boxes
 
     def boxes_among(self, given: Sequence[Any]) -> list[tuple[str, Any]]:
         last = zip(self._floats, given[len(self.types) :], strict=False)
@@ -116,9 +123,14 @@ class TorchOp:
         """Lay out the results. Real calls start here too, so traced strides are the real ones."""
         first, wanted = arguments[self.entry.first], self._wanted(arguments)
         blanks = blank_values(self.entry, arguments, device) if self._has_values else {}
+
+        def dtype_of(tensor: Tensor) -> torch.dtype:
+            """A gradient that comes with the value is yet to be scaled, and so is not rounded."""
+            return _computing_dtype(tensor) if self._has_values else tensor.dtype
+
         for name in self.entry.differentiable if self._has_grads else ():
             blanks[grad_of(name)] = (
-                torch.empty_like(arguments[name], device=device)
+                torch.empty_like(arguments[name], dtype=dtype_of(arguments[name]), device=device)
                 if name in wanted
                 else first.new_empty((*first.shape[: arguments["batch_dims"]], 0), device=device)
             )
@@ -149,16 +161,20 @@ def blank_values(entry: Entry, arguments: Arguments, device: torch.device) -> di
     found = result_axes(
         declaration, shape, arguments.get("axis"), reduction, arguments.get("reduce_axes")
     )
-    computing = torch.promote_types(first.dtype, torch.float32)
+    computing = _computing_dtype(first)
     if reduction == "none" and declaration.core_axis is CoreAxis.NONE:  # in `first`'s memory order
         return {name: torch.empty_like(first, dtype=computing, device=device) for name in found}
-    blanks = {}
+    blanks, shapes = {}, {name: tensor.shape for name, tensor in tensors_among(arguments).items()}
     for name, axes in found.items():
         own = declaration.results[name].dtype
         dtype = torch_dtype(own) if own else computing if reduction == "none" else torch.float64
-        lengths = (*batch, *(shape[axis] for axis in axes))
+        lengths = (*batch, *(shape[axis] for axis in axes), *own_length(declaration, name, shapes))
         blanks[name] = first.new_empty(lengths, dtype=dtype, device=device)
     return blanks
+
+
+def _computing_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def define_for(entry: Entry) -> None:
@@ -166,15 +182,17 @@ def define_for(entry: Entry) -> None:
         if hasattr(entry.operator, method):
             entry.ops[method] = TorchOp(entry, method)
     for name, types, results, kernel in stored_overloads(entry):
-        LIBRARY.impl(_define(name, types, results), kernel, "CompositeImplicitAutograd")
+        LIBRARY.impl(_define(name, types, results, {}), kernel, "CompositeImplicitAutograd")
 
 
-def _define(name: str, types: Mapping[str, str], results: int, *tags: torch.Tag) -> Any:
+def _define(
+    name: str, types: Mapping[str, str], results: int, defaults: Arguments, *tags: torch.Tag
+) -> Any:
     """Its last optional parameters have defaults, so it can gain more and keep old exports."""
     declared = [f"{type_} {parameter}" for parameter, type_ in types.items()]
-    optional = takewhile(lambda type_: type_.endswith("?"), reversed([*types.values()]))
-    for i, _ in enumerate(optional, 1):
-        declared[-i] += "=None"
+    optional = takewhile(lambda n: n in defaults or types[n].endswith("?"), reversed([*types]))
+    for i, parameter in enumerate(optional, 1):
+        declared[-i] += f"={defaults.get(parameter)}"
     parameters = ", ".join(declared).encode("ascii", "backslashreplace").decode().replace("\\", "_")
     schema = f"{name}({parameters}) -> ({', '.join(['Tensor'] * results)})"
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))

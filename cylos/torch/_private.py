@@ -23,6 +23,12 @@ _FAKE = _find("_subclasses.fake_tensor:FakeTensor")
 _FUNCTIONAL = _find("_subclasses.functional_tensor:FunctionalTensor")
 TRACED_TYPES = tuple(filter(None, (_FAKE, _FUNCTIONAL)))
 
+
+def is_being_compiled(tensor: Tensor) -> bool:
+    """Whether the compiler traces it, backward pass and all. If that is not known, it is not."""
+    return type(tensor) is _FUNCTIONAL and not torch.compiler.is_exporting()
+
+
 # These let an eager call go round the dispatcher. If one is missing, no call does.
 _frame_callback = _find("_C:_dynamo.eval_frame.get_eval_frame_callback")
 _dispatch_modes = _find("_C:_len_torch_dispatch_stack")

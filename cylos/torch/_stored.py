@@ -34,6 +34,21 @@ LOSSES_OF_FORMAT_1 = (
 )
 # Format 2 calls these without `batch_dims`, and with `axis` straight after the arrays.
 _UNBATCHED_IN_FORMAT_2 = ("token_statistics", "linear_token_statistics")
+# Stored programs pass their arguments by position, and lack these options.
+_LATER_OPTIONS = {
+    "distillation_loss": ("softcap", "teacher_softcap"),
+    "token_statistics": ("softcap",),
+    "linear_cross_entropy": ("logit_scale", "max_memory"),
+    "linear_distillation_loss": (
+        *("softcap", "teacher_softcap", "logit_scale", "teacher_logit_scale", "max_memory"),
+    ),
+    "linear_token_statistics": ("softcap", "logit_scale", "max_memory"),
+}
+
+
+def later_options(entry: Entry) -> dict[str, Any]:
+    """Return the defaults of those that must come after all that a stored program gives."""
+    return {name: entry.defaults[name] for name in _LATER_OPTIONS.get(entry.name, ())}
 
 
 def overload_for(name: str, method: str) -> str:
@@ -63,6 +78,9 @@ def stored_overloads(entry: Entry) -> Iterator[Overload]:
 def _calling(
     op: Any, name: str, parameters: list[str], returned: list[bool], **fixed: Any
 ) -> Overload:
+    parameters = [name for name in parameters if name not in op.defaults]
+    fixed |= op.defaults
+
     def kernel(*given: Any) -> Any:
         results = [*compress(op(dict(zip(parameters, given, strict=True), **fixed)), returned)]
         return results[0] if len(results) == 1 else tuple(results)

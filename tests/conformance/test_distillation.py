@@ -29,6 +29,21 @@ def test_every_regime(backend, rng, regime, dtype, beta):
     check_all_methods(backend.distillation_loss, student, teacher, **keywords)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "beta", "caps"),
+    [(np.float32, 1, (5, None)), (np.float64, 0, (None, 4)), (np.float16, 0.3, (5, 4))],
+    ids=str,
+)
+@pytest.mark.parametrize("regime", CLASS_REGIMES)
+def test_each_side_has_its_own_cap_in_every_regime(backend, rng, regime, dtype, beta, caps):
+    student, teacher, axis = pair(rng, regime, dtype)
+    for logits in student, teacher:
+        np.moveaxis(logits, axis, -1)[..., 0, : logits.shape[axis] // 2] = -np.inf
+    keywords = {"axis": axis, "beta": beta, "temperature": 1.3, "wrt": BOTH}
+    keywords |= {"softcap": caps[0], "teacher_softcap": caps[1]}
+    check_all_methods(backend.distillation_loss, student, teacher, **keywords)
+
+
 @every_divergence
 @pytest.mark.parametrize("regime", CLASS_REGIMES)
 def test_in_place_with_infinities(backend, rng, regime, beta):

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import cylos
-from cylos._core import products
-from cylos._ops.head import chunks
+from cylos._ops.head import products
 from cylos._ops.head.layers import TEACHER
 from tests.reference.expected import computing_dtype, each, expected
 from tests.support import arrays
@@ -22,6 +21,7 @@ OPTIONS = {
         "label_smoothing": 0.1,
         "z_loss": 0.01,
         "softcap": 3.0,
+        "logit_scale": 0.6,
         "ignore_index": 2,
         "sample_weight": np.asarray(rng.integers(0, 4, samples[:1])),
     },
@@ -35,29 +35,30 @@ OPTIONS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "_SMALL_BYTES", 1)
+pytestmark = pytest.mark.usefixtures("several_chunks", "small_blocks")
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
     monkeypatch.setattr(products, "_BLOCK_BYTES", 1)
     monkeypatch.setattr(products, "_LEAST_BLOCK", 4)
-    monkeypatch.setattr(chunks, "_ENOUGH_ROWS", 4)
 
 
-def layer(rng, samples, features=FEATURES):
-    shapes = (*samples, features), (CLASSES, features), (CLASSES,)
+def layer(rng, samples, features=FEATURES, classes=CLASSES):
+    shapes = (*samples, features), (classes, features), (classes,)
     return [rng.standard_normal(shape) for shape in shapes]
 
 
-def unchunked(input, weight, bias, target, /, **keywords):
+def unchunked(input, weight, bias, target, /, logit_scale=1, **keywords):
     input, weight, bias = (array.astype(float) for array in (input, weight, bias))
-    want = expected("cross_entropy", input @ weight.T + bias, target, **keywords)
-    return want.value.exact.astype(float), chained(want.grad, input, weight)
+    want = expected("cross_entropy", (input @ weight.T + bias) * logit_scale, target, **keywords)
+    return want.value.exact.astype(float), chained(want.grad, input, weight, logit_scale)
 
 
-def chained(bounded, input, weight):
+def chained(bounded, input, weight, logit_scale=1):
     """Return a layer's three gradients, from that of its logits."""
-    of_logits = bounded.exact.astype(float)
-    rows = of_logits.reshape(-1, CLASSES)
+    of_logits = bounded.exact.astype(float) * logit_scale
+    rows = of_logits.reshape(-1, len(weight))
     return of_logits @ weight, rows.T @ input.reshape(-1, weight.shape[1]), rows.sum(axis=0)
 
 
@@ -146,7 +147,7 @@ def test_a_row_with_no_gradient_keeps_its_nan_to_itself(backend, rng, keywords, 
     input, weight, bias = layer(rng, (9,))
     arguments = input, weight, np.arange(9)
     keywords = keywords | {"linear_bias": bias, "check": check}
-    clean = backend.linear_cross_entropy.grad(*arguments, **keywords)
+    _, clean = backend.linear_cross_entropy.value_and_grad(*arguments, **keywords)
     input[4] = np.nan
     value, grads = backend.linear_cross_entropy.value_and_grad(*arguments, **keywords)
     assert np.isnan(value).sum() == 1
@@ -206,9 +207,10 @@ def test_a_layer_of_a_half_type_keeps_float32_logits(backend, rng, dtype, layout
         input, weight, target, linear_bias=bias, **keywords
     )
     np.testing.assert_allclose(value, wanted_value, 1e-6)
-    np.testing.assert_allclose(grads[2], wanted[2], atol=1e-6 * size)
     # A GPU rounds the logits' gradient to the half type, and all round the results.
     info = ml_dtypes.finfo(dtype)
+    of_terms = 0 if backend is cylos else float(info.eps) * abs(wanted[2]).max()
+    np.testing.assert_allclose(grads[2], wanted[2], atol=1e-6 * size + of_terms)
     for found, exact in zip(grads[:2], wanted, strict=False):
         tolerance = float(info.eps) * abs(exact).max() + float(info.smallest_subnormal)
         assert found.dtype == dtype

@@ -7,20 +7,28 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import cylos.torch
-from cylos.torch import _eager
+from cylos.torch import _eager, _operators
+from cylos.torch._library import CudaLibrary
 from tests.peers.torch_ops.support import differentiable_sample, ours, sample, value_and_grad
 from tests.support.cuda_on_host.runner import KernelError
 from tests.support.cuda_on_host.tensors import pytorch_on_driver
+from tests.support.products import counted_products
 from tests.support.torch_calls import (
     CALLS,
     CLASSES,
+    FEATURES,
     HEADS,
     ODD_HEADS,
+    PRODUCTS,
+    ROWS,
     assert_near,
     exact_results,
     results,
+    with_products,
 )
 
 pytestmark = pytest.mark.usefixtures("several_chunks")
@@ -67,6 +75,46 @@ def test_a_head_takes_unusual_tensors(on_gpu, driver, name, dtype):
     found = on_gpu(results, ODD_HEADS[name], *tensors)
     assert driver.waits <= 1
     assert_near(found, exact_results(ODD_HEADS[name], *tensors))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("is_frozen", [False, True], ids=["trained", "frozen"])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_scaled_loss_takes_no_more_products_and_no_wait(on_gpu, driver, name, is_frozen, dtype):
+    function, tensors, count = with_products(name, dtype, is_frozen)
+    with counted_products(ROWS, FEATURES, CLASSES) as products:
+        found = on_gpu(results, function, *tensors, is_capturing=True)
+    assert (products.count, driver.waits) == (count, 0)
+    assert_near(found, exact_results(function, *tensors))
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append((op, [a.shape for a in tree_leaves(args) if torch.is_tensor(a)]))
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_only_the_products_and_one_kernel_touch_a_chunks_logits(on_gpu, driver, monkeypatch, dtype):
+    _, (input, weight, target), _ = with_products("linear_cross_entropy", dtype, False)
+    bias, recording = torch.ones(CLASSES, requires_grad=True), Recording()
+
+    def recorded(*call, evaluate=_operators.evaluate_for):
+        with recording:  # A mode does not see into an operator, so this one starts inside.
+            return evaluate(*call)
+
+    monkeypatch.setattr(_operators, "evaluate_for", recorded)
+    monkeypatch.setattr(CudaLibrary, "multiply_matrices", lambda *call: None)
+    options = {"linear_bias": bias, "logit_scale": 0.5, "softcap": 3.0}
+    on_gpu(results, cylos.torch.linear_cross_entropy, input, weight, target, **options)
+    of_logits = [op for op, shapes in recording.calls if {(8, CLASSES), (CLASSES, 8)} & {*shapes}]
+    assert of_logits
+    assert all(op.is_view for op in of_logits)
+    assert sum("EntropyRow<" in each.kernel.source[-200:] for each in driver.launches) == ROWS / 8
 
 
 @pytest.mark.parametrize("name", ["labels", "unreduced", "linear, torch.bfloat16"])

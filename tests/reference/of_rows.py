@@ -28,6 +28,18 @@ def softmax_parts(x: Array) -> tuple[Array, Array, Array]:
     return gap, e / (1 + excess), np.log1p(excess)
 
 
+def capped(x: Array, softcap: float | None, rough: bool) -> tuple[Array, Any, Any, Any]:
+    """Return the logits, their gaps' error in eps, their slopes, and the slopes' error."""
+    if not softcap:
+        return x, 0, 1, 0
+    slope, slope_eps = np.cosh(x / softcap) ** -2, 6 + 2 * np.minimum(abs(x) / softcap, 1000)
+    bounded = softcap * np.tanh(x / softcap)
+    blur = 6 * abs(bounded).max(axis=-1, keepdims=True)
+    if rough and 1 <= softcap <= 128:
+        blur, slope_eps = 12 * softcap, 2 * slope_eps
+    return np.where(x == -np.inf, x, bounded), blur, slope, slope_eps
+
+
 @case(
     input=scores,
     target=[class_ids, probabilities, coin_flips],
@@ -69,15 +81,8 @@ def cross_entropy(
     c = times(weight, (1 - smoothing) * q + smoothing / classes)
     mass, size = row_sum(c), row_sum(abs(c))
 
-    blur = 0  # how far a gap may be off, in eps
-    if softcap:
-        slope, bend = np.cosh(x / softcap) ** -2, -2 * np.tanh(x / softcap) / softcap
-        slope_eps = 6 + 2 * np.minimum(abs(x) / softcap, 1000)
-        capped = softcap * np.tanh(x / softcap)
-        blur = 6 * abs(capped).max(axis=-1, keepdims=True)
-        if rough and 1 <= softcap <= 128:
-            blur, slope_eps = 12 * softcap, 2 * slope_eps
-        x = np.where(x == -np.inf, x, capped)
+    bend = -2 * np.tanh(x / softcap) / softcap if softcap else 0
+    x, blur, slope, slope_eps = capped(x, softcap, rough)
     gap, p, log_total = softmax_parts(x)
     p_slack = times(p, eps + gap + blur)
     others, others_slack = sum_of_others(p), sum_of_others(p_slack)
@@ -120,8 +125,13 @@ def cross_entropy(
 @case(
     input=scores,
     target=scores,
-    options={"temperature": [0.7, 3.0], "beta": [0.1, 0.5, 0.75, 1.0]},
-    unrounded=["temperature", "beta"],
+    options={
+        "temperature": [0.7, 3.0],
+        "beta": [0.1, 0.5, 0.75, 1.0],
+        "softcap": [1.5, 30.0],
+        "teacher_softcap": [4.0],
+    },
+    unrounded=["temperature", "beta", "softcap", "teacher_softcap"],
     kinks=[Kink([[3, 3], [1, 1]], [0, 0])],  # ties for the max
 )
 def distillation_loss(
@@ -130,12 +140,14 @@ def distillation_loss(
     axis: int = -1,
     temperature: float = 1.0,
     beta: float = 0.0,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
     rough: bool = False,
 ) -> Terms:
     tau, beta = np.longdouble(temperature), np.longdouble(beta)
-    (s_gap, s, s_log_total), (t_gap, t, t_log_total) = (
-        softmax_parts(np.moveaxis(logits, axis, -1) / tau) for logits in (x, t)
-    )
+    s, s_blur, *s_slope = capped(np.moveaxis(x, axis, -1), softcap, rough)
+    t, t_blur, *t_slope = capped(np.moveaxis(t, axis, -1), teacher_softcap, rough)
+    (s_gap, s, s_log_total), (t_gap, t, t_log_total) = (softmax_parts(a / tau) for a in (s, t))
     log_s, log_t = -s_gap - s_log_total, -t_gap - t_log_total
     # A gradient term is a probability times the loss's derivative by it. `swing` is that term's
     # own derivative by a log-ratio.
@@ -155,7 +167,7 @@ def distillation_loss(
     def gap_slack(p: Array, gap: Array) -> Array:
         return 3 * (np.where(np.isinf(gap), 0, gap) + row_sum(times(p, gap)))
 
-    eps = 12 + gap_slack(s, s_gap) + gap_slack(t, t_gap)
+    eps = 12 + gap_slack(s, s_gap) + gap_slack(t, t_gap) + (s_blur + t_blur) / tau
     loss_slack = row_sum(eps * (abs(s_grad_term) + abs(t_grad_term) + 2.0**-10 * swing))
     if rough:
         # The logarithms are terms of their own, since their difference is taken as it stands.
@@ -168,18 +180,24 @@ def distillation_loss(
         loss_slack = loss_slack + row_sum((eps + 256 * (0 < beta < 1)) * sizes)
         swing = swing + sizes + (s + t)
 
-    def gradient(grad_term: Array, p: Array) -> tuple[Array, Array]:
+    def gradient(grad_term: Array, p: Array, slope: Any, slope_eps: Any) -> tuple[Array, Array]:
         total, slack = row_sum(grad_term), eps * (abs(grad_term) + swing)
         grad = grad_term - p * np.where(np.isinf(total), np.nan, total)
         slack = slack + p * (row_sum(slack) + eps * abs(total))
+        if np.ndim(slope):
+            grad, slack = grad * slope, (slack + slope_eps * abs(grad)) * slope
         return np.moveaxis(grad / tau, -1, axis), np.moveaxis(slack / tau, -1, axis)
 
     # A probability that underflows counts as 0, and so does its product with a log-ratio.
     gain = np.moveaxis(np.fmax(np.nan_to_num(abs(log_s - log_t), posinf=0) / tau, 1), -1, axis)
-    others = {"target": Gradient(*gradient(t_grad_term, t), gain)}
+    others = {"target": Gradient(*gradient(t_grad_term, t, *t_slope), gain)}
     losses = loss[..., 0], loss_slack[..., 0]
     return Terms(
-        *losses, *gradient(s_grad_term, s), axis=axis % x.ndim, grad_gain=gain, others=others
+        *losses,
+        *gradient(s_grad_term, s, *s_slope),
+        axis=axis % x.ndim,
+        grad_gain=gain,
+        others=others,
     )
 
 

@@ -13,7 +13,8 @@ from cylos.gpu._launches import launches_for
 from tests.support.arrays import FLOATS
 
 OTHER_DTYPES = [np.dtype(t) for t in (np.int8, np.complex64, np.complex128)]
-CHOOSING_ROLES = ["hessian"], ["hessian", "vector"], ["target_grad"]  # each may need another kernel
+# Each of these may need another kernel.
+CHOOSING_ROLES = ["hessian"], ["hessian", "vector"], ["target_grad"], ["input_grad", "grad_unit"]
 
 
 def every_kernel(kernels=None):
@@ -26,14 +27,21 @@ def every_kernel(kernels=None):
             roles = [*map(kernel.role_of, kernel.arguments)] if is_formula else ["argument_0"]
         extras = [[], *(each for each in CHOOSING_ROLES if set(each) <= set(kernel.roles))]
         dtypes = FLOATS + OTHER_DTYPES * is_update
-        for dtype, classes, optional in product(dtypes, [2**10, 2**24], extras):
+        lengths = [1, 8] if "ids" in kernel.dims else [1]
+        for dtype, classes, optional, length in product(dtypes, [2**10, 2**24], extras, lengths):
+            if "grad_unit" in optional and dtype.itemsize == 2:  # A head's logits are never halves.
+                continue
             view = View(
                 "", dtype, (2**12, classes), (classes * dtype.itemsize, dtype.itemsize), (0, 1)
             )
             space = Space(view.shape, (), (0,), None if is_formula or is_update else 1)
             views = dict.fromkeys(["value", *roles, *optional], view)
             plan = Plan(
-                kernel, dtype in (float, complex), space, views, dims=dict.fromkeys(kernel.dims, 1)
+                kernel,
+                dtype in (float, complex),
+                space,
+                views,
+                dims=dict.fromkeys(kernel.dims, length),
             )
             found |= {launch.kernel for launch in launches_for(plan, Limits())}
     return sorted(found, key=lambda kernel: (kernel.call, repr(kernel.declared)))

@@ -193,18 +193,22 @@ def _options(rng, name):
     return {option: pick(rng, values) for option, values in LOSSES[name].options.items()}
 
 
+_OF_A_HEAD = {"logit_scale": 0.5, "max_memory": 10**6}
+
+
 def _linear(rng, shape):
     samples, classes = (shape[0], *shape[2:]), shape[1]
     ids, soft = rng.integers(0, classes, samples), probabilities(rng, (*samples, classes))
     optional = _options(rng, "cross_entropy") | {"weight": weights(rng, (classes,))}
     arguments = _layer(rng, shape) | {"target": pick(rng, [ids, ids, soft])}
-    arguments |= _some(rng, optional) | _common(rng, samples)
+    arguments |= _some(rng, optional | _OF_A_HEAD) | _common(rng, samples)
     return _any_method(rng, cylos.linear_cross_entropy, arguments)
 
 
 def _linear_distillation(rng, shape):
     arguments = _layer(rng, shape) | _layer(rng, shape, "teacher_input", "teacher")
     arguments |= _some(rng, _options(rng, "distillation_loss"))
+    arguments |= _some(rng, _OF_A_HEAD | {"teacher_logit_scale": 2.0})
     arguments |= _common(rng, (shape[0], *shape[2:]))
     return _any_method(rng, cylos.linear_distillation_loss, arguments)
 
@@ -212,12 +216,14 @@ def _linear_distillation(rng, shape):
 def _tokens(function, rng, shape):
     samples, is_linear = (shape[0], *shape[2:]), function is cylos.linear_token_statistics
     arguments = _layer(rng, shape) if is_linear else {"input": scores(rng, shape), "axis": 1}
-    arguments["target"] = rng.integers(0, shape[1], samples)
-    arguments |= _some(rng, {"temperature": 0.7, "ignore_index": 0})
+    ids = arguments["target"] = rng.integers(0, shape[1], pick(rng, [samples, (*samples, 3)]))
+    arguments |= _some(rng, {"temperature": 0.7, "ignore_index": 0, "softcap": 4.0})
+    arguments |= _some(rng, _OF_A_HEAD) if is_linear else {}
     if rng.random() < 0.5:
         return Call(function, arguments)
     names = rng.permutation(["grad_log_prob", "grad_entropy", "grad_logsumexp"]).tolist()
-    incoming = {name: scores(rng, pick(rng, [samples, samples[-1:]])) for name in names}
+    shapes = {name: ids.shape if name == "grad_log_prob" else samples for name in names}
+    incoming = {name: scores(rng, pick(rng, [each, each[-1:]])) for name, each in shapes.items()}
     return Call(function.grad, arguments | _some(rng, incoming) | {names[0]: incoming[names[0]]})
 
 

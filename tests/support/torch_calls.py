@@ -78,6 +78,10 @@ HEADS = {
         of_statistics(cylos.torch.linear_token_statistics),
         partial(_linear, torch.float32),
     ),
+    "linear_token_statistics, several ids": (
+        lambda *tensors, **keywords: cylos.torch.linear_token_statistics(*tensors, **keywords)[0],
+        lambda: (*layer(torch.float16), labels(ROWS, 3)),
+    ),
 }
 CALLS = {
     **{name: (ours(name), partial(differentiable_sample, name)) for name in LOSSES},
@@ -111,7 +115,10 @@ ODD_HEADS = {
     "no rows": lambda x, w, t: _head(x[:0], w, t[:0], reduction="sum"),
     "no labelled rows": lambda x, w, t: _head(x, w, torch.full_like(t, -100), reduction="sum"),
     "no features": lambda x, w, t: _head(x[:, :0], w[:, :0], t),
-    "one class beyond a multiple of 8": lambda x, w, t: _head(x, w[:17], t.clamp(max=16)),
+    "one class beyond a multiple of 64": lambda x, w, t: _head(x, w.repeat(4, 1)[:65], t),
+    "a scale, a cap and a limit": lambda x, w, t: _head(
+        x, w, t, logit_scale=0.5, softcap=2.0, max_memory=1000
+    ),
     "a bias": lambda x, w, t: _head(x, w, t, w[:, 0]),
     "a wider weight": _with_weight(torch.Tensor.double),
     "a transposed weight": _with_weight(lambda w: w.T.contiguous().T),
@@ -129,6 +136,26 @@ ODD_HEADS = {
         for d in (torch.uint8, torch.uint16, torch.uint64, torch.float32)
     },
 }
+
+
+def _from_a_fixed_teacher(input, weight, target):
+    teacher = input.detach().flip(0), weight.detach()
+    return cylos.torch.linear_distillation_loss(input, weight, *teacher)
+
+
+# Each has a function of a layer and its labels, and how many products a step with it takes.
+PRODUCTS = {
+    "linear_cross_entropy": (cylos.torch.linear_cross_entropy, 3),
+    "linear_distillation_loss": (_from_a_fixed_teacher, 3 + 1),
+    "linear_token_statistics": (of_statistics(cylos.torch.linear_token_statistics), 4),
+}
+
+
+def with_products(name, dtype, is_frozen):
+    """Return the function, its tensors, and its number of products. No label is ignored."""
+    (function, count), (input, weight) = PRODUCTS[name], layer(dtype)
+    tensors = input, weight.requires_grad_(not is_frozen), torch.randint(CLASSES, (ROWS,))
+    return function, tensors, count - is_frozen
 
 
 def on_gpu(tensors):

@@ -38,8 +38,9 @@ class View(NamedTuple):
     # The array's own axis behind each of the view's, or None where the view repeats it.
     axes: tuple[int | None, ...]
     batch_axes: tuple[int | None, ...] = ()
-    # A named dimension that the first array lacks, and the array's own axis along it.
-    own_dim: tuple[str, int] | None = None
+    # A named dimension that the first array lacks, and the array's own axis along it, or None
+    # if the view repeats the array there.
+    own_dim: tuple[str, int | None] | None = None
 
     @property
     def all_strides(self) -> Shape:
@@ -54,6 +55,11 @@ class View(NamedTuple):
     def placement(self) -> Placement:
         places = {axis: place for place, axis in enumerate(self.batch_axes + self.axes)}
         return tuple(map(places.get, range(len(self.array_strides))))
+
+    @property
+    def own_axis(self) -> int | None:
+        """The array's axis along its named dimension, if it has one."""
+        return self.own_dim[1] if self.own_dim else None
 
     @property
     def repeated_axes(self) -> Shape:
@@ -71,7 +77,6 @@ class View(NamedTuple):
     def with_own_dim(self, dim: str) -> Self:
         """Give up the last axis to a named dimension."""
         *axes, last = self.axes
-        assert last is not None
         return self._replace(shape=self.shape[:-1], axes=tuple(axes), own_dim=(dim, last))
 
     def along(self, places: Sequence[int], shape: Shape) -> Self:

@@ -62,7 +62,9 @@ def is_in_place(call: Call, may_overwrite: Collection[str]) -> bool:
 
 def overwritable(query: Query, arrays: Mapping[str, Array]) -> list[str]:
     """Return the first array, and those of its shape whose gradient could take their place."""
-    first = query.declaration.first
+    first, declared = query.declaration.first, query.declaration.results
+    if any(output.like and name in query.results for name, output in declared.items()):
+        return []  # A result for each id has the first array's shape only by chance.
     return [
         name
         for name, array in arrays.items()

@@ -59,7 +59,8 @@ class Argument(NamedTuple):
     differentiable: bool = True  # likewise
     role: str | None = None  # if the kernel has another name for it
     # A named dimension of the kernel's. The first array has it as its first axis. Any other has it
-    # as one more axis after those of its extent: IDS with a `dim` is of shape (rows, K).
+    # as one more axis after those of its extent: IDS with a `dim` is of shape (rows, K). Class ids
+    # may also lack that axis, and the dimension's length is then 1.
     dim: str | None = None
     # What only this operator asks of the array. It takes the `Alignment` and the array's view, and
     # returns the view, lined up if the extent is OWN.

@@ -33,6 +33,7 @@ class Output(NamedTuple):
     dtype: Dtype | None = None
     incoming: str | None = None  # the keyword by which the backward pass takes its gradient
     of_masked: float = 0  # what it holds for a sample that is masked
+    like: str | None = None  # an array whose named dimension it has as a last axis, if that has one
 
 
 LOSS_OF_SAMPLES = Output(Axes.SAMPLES, incoming="grad_output")
@@ -75,6 +76,7 @@ class Declaration:
     reduction: str = "mean"  # the default
     averages_core_axis: bool = False  # its kernel returns the sum
     mean_divides_by_weight: bool = False  # that of the elements, or of the class ids
+    may_narrow: bool = False  # a result's `out` may have any float type
 
     # For an operator of several kernels in turn, this splits a query: see `Query.parts`.
     parts: Callable[..., Any] | None = None

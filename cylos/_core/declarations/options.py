@@ -142,6 +142,13 @@ def whole_number(name: str, value: object) -> int:
     return int(number)
 
 
+def byte_count(name: str, value: object) -> int:
+    count = whole_number(name, value)
+    if not 0 < count < 2**63:
+        raise ValueError(f"{name} is {count}, expected a positive number of bytes that int64 holds")
+    return count
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} is {shown(value)}, expected True or False")

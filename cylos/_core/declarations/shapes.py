@@ -3,7 +3,7 @@
 Nothing here compares lengths, so it also serves a compiler's trace, in which they are symbols.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cylos._core.arrays.views import Shape, without
@@ -71,3 +71,13 @@ def result_axes(
         )
         for name, out in declaration.results.items()
     }
+
+
+def own_length(
+    declaration: Declaration, result: str, shapes: Mapping[str, Sequence[Any]]
+) -> tuple[Any, ...]:
+    """Return a result's shape after the first array's axes: (K,) for K ids in a row, or else ()."""
+    ids = declaration.results[result].like
+    if ids is None or len(shapes[ids]) != len(shapes[declaration.first]):
+        return ()
+    return (shapes[ids][-1],)

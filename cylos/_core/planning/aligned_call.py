@@ -44,7 +44,7 @@ class AlignedCall:
         self.common = self._common_arrays(given)
         self.arguments = {n: view for n, view in aligned.views.items() if n in views}
         self.arguments |= {**self.common, **of_layers}
-        self.places = Results(outs, batch)
+        self.places = Results(outs, batch, declaration.may_narrow)
         self.results = self._results(outs)
 
     @property
@@ -88,18 +88,25 @@ class AlignedCall:
             common["vector"] = given["vector"]
         if "denominator" in given and reduction != "mean":
             raise ValueError(f"denominator is given with reduction={reduction!r}, expected 'mean'")
-        for name in *aligned.declaration.incoming.values(), "denominator":
-            if name in given:
-                common[name] = self._per_value(given[name])
+        for output in aligned.declaration.results.values():
+            if (name := output.incoming) and name in given:
+                common[name] = self._per_value(given[name], aligned.dim_of(output))
+        if "denominator" in given:
+            common["denominator"] = self._per_value(given["denominator"])
         return common
 
-    def _per_value(self, view: View) -> View:
+    def _per_value(self, view: View, dim: str | None = None) -> View:
         is_unreduced = self.query.reduction == "none"
         if view.shape != () and not is_unreduced and self.query.reduce_axes is None:
             raise ValueError(f"{view.name} has shape {view.shape}, expected a scalar")
         what = f"the {'unreduced' if is_unreduced else 'reduced'} loss's shape"
         what = what if self.query.declaration.is_loss else "the shape of the samples"
-        per_value = view.broadcast_to(self.aligned.shape_along(self.kept), what)
+        shape = self.aligned.shape_along(self.kept)
+        if dim:
+            shape = (*shape, self.aligned.dims[dim])
+            per_value = view.broadcast_to(shape, "the shape of the ids").with_own_dim(dim)
+        else:
+            per_value = view.broadcast_to(shape, what)
         return per_value.along(self.kept, self.aligned.shape)
 
     def _results(self, outs: Views) -> dict[str, View]:
@@ -121,9 +128,8 @@ class AlignedCall:
         if name == self.query.total:
             # Only a framework gives an `out` for this, and the kernel rounds the sum to its type.
             axes, allowed = self.kept, [FLOAT64 if out is None else out.dtype]
-        return aligned.add_result(
-            self.places, name, [output.dtype] if output.dtype else allowed, axes
-        )
+        allowed = [output.dtype] if output.dtype else allowed
+        return aligned.add_result(self.places, name, allowed, axes, aligned.dim_of(output))
 
     def _derivative(self, name: str, argument: str) -> View:
         """It has its argument's shape and float type, and the first array's memory order."""
@@ -133,7 +139,7 @@ class AlignedCall:
         dtype = dtypes.float_dtype(argument, given.dtype)
         # The view's axes lead back to the argument's own, but for some of length 1.
         moving = [seen.axes[axis] for axis in self.aligned.order if seen.axes[axis] is not None]
-        moving += [seen.own_dim[1]] if seen.own_dim else []
+        moving += [] if seen.own_axis is None else [seen.own_axis]
         order = [given.axes.index(a) for a in [a for a in given.axes if a not in moving] + moving]
         result = self.places.add(name, [dtype, dtypes.computing_dtype(dtype)], given.shape, order)
         return result.lined_up_like(seen, given)

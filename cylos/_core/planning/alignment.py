@@ -26,7 +26,7 @@ from cylos._core.declarations.arguments import (
 )
 from cylos._core.declarations.formula import Formula
 from cylos._core.declarations.kernel import Kernel
-from cylos._core.declarations.operator import Axes, Declaration, Settings
+from cylos._core.declarations.operator import Axes, Declaration, Output, Settings
 from cylos._core.declarations.shapes import axes_of, core_axis_of
 from cylos._core.plan import Plan, Space
 from cylos._core.planning.results import Results
@@ -100,10 +100,25 @@ class Alignment:
     def shape_along(self, axes: Shape) -> Shape:
         return tuple(self.shape[axis] for axis in axes)
 
-    def add_result(self, results: Results, name: str, dtypes: list[Dtype], axes: Shape) -> View:
+    def own_length(self, view: View) -> Shape:
+        """Return (n,) if the array has an axis of that length for a named dimension, or else ()."""
+        return (self.dims[view.own_dim[0]],) if view.own_dim and view.own_axis is not None else ()
+
+    def dim_of(self, output: Output) -> str | None:
+        """Return the named dimension that a result has as its last axis in this call, if any."""
+        if output.like and self.own_length(self.views[output.like]):
+            return self.declaration.arrays[output.like].dim
+        return None
+
+    def add_result(
+        self, results: Results, name: str, dtypes: list[Dtype], axes: Shape, dim: str | None = None
+    ) -> View:
         """Lay out a result that has these of the first array's axes, in its memory order."""
-        order = [axes.index(axis) for axis in self.order if axis in axes]
-        return results.add(name, dtypes, self.shape_along(axes), order).along(axes, self.shape)
+        shape, order = self.shape_along(axes), [axes.index(a) for a in self.order if a in axes]
+        if dim:
+            shape, order = (*shape, self.dims[dim]), [*order, len(axes)]
+        view = results.add(name, dtypes, shape, order)
+        return (view.with_own_dim(dim) if dim else view).along(axes, self.shape)
 
     def plan(self, kept: Collection[int]) -> Plan:
         """Return a plan that reads the declared arrays, and sums over all but the `kept` axes."""
@@ -137,6 +152,8 @@ class Alignment:
         if argument.extent is Extent.OWN:
             return view
         if argument.dim and view.name != self._first.name:
+            if argument.extent is Extent.IDS and len(view.shape) != len(self.shape):
+                view = view._replace(shape=(*view.shape, 1), axes=(*view.axes, None))
             view = self.with_own_dim(view, argument.dim)
         return self._extended(view, argument.extent)
 
@@ -205,7 +222,13 @@ class Alignment:
         if self.declaration.core_axis is CoreAxis.LAST and (shape, ids.shape) == ((), (1,)):
             ids = ids._replace(shape=(), axes=())  # as PyTorch allows
         if ids.shape != shape:
-            raise ValueError(f"{ids.name} has shape {ids.shape}, expected {shape} for class ids")
+            found = ids.shape + self.own_length(ids)
+            lists = ", or that with one more axis for several in a row" if ids.own_dim else ""
+            raise ValueError(f"{ids.name} has shape {found}, expected {shape} for class ids{lists}")
+        if lengths := self.own_length(ids):
+            require_countable(ids.name, self.batch + shape + lengths)
+            if lengths[0] >= 2**31:
+                raise ValueError(f"{ids.name} has {lengths[0]} ids in a row, expected under 2**31")
         ignoring = "" if ignore_index is None else f" or ignore_index, {ignore_index}"
         self.ids, self._ignored_label = ids.name, label_as_read(ignore_index, ids.dtype)
         self.expected[ids.name] = self.an_id + ignoring

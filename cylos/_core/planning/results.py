@@ -8,8 +8,10 @@ from cylos._core.plan import Allocation
 
 
 class Results:
-    def __init__(self, outs: Mapping[str, View], batch: Shape = ()) -> None:
-        self._outs, self._batch = outs, batch
+    def __init__(
+        self, outs: Mapping[str, View], batch: Shape = (), may_narrow: bool = False
+    ) -> None:
+        self._outs, self._batch, self._may_narrow = outs, batch, may_narrow
         self.allocations: list[Allocation] = []
 
     def add(self, name: str, dtypes: Sequence[Dtype], shape: Shape, order: Sequence[int]) -> View:
@@ -27,7 +29,7 @@ class Results:
             view = self.allocations[-1].view
         elif view.shape != whole:
             raise ValueError(f"out has shape {view.shape}, expected {whole}")
-        elif view.dtype not in dtypes:
+        elif view.dtype not in dtypes and not self._may_narrow:
             expected = " or ".join(dict.fromkeys(map(str, dtypes)))
             raise TypeError(f"out has dtype {view.dtype}, expected {expected}")
         return view._replace(shape=shape, axes=view.axes[first:], batch_axes=view.axes[:first])

@@ -1,54 +1,38 @@
-"""How many rows of logits are computed at once, and which."""
+"""Which rows of logits are computed together."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from math import prod
 
 from cylos._core.arrays.conversion import Array
 from cylos._core.library import Library
 
-# Each chunk reads the whole weight and rewrites its gradient, so chunks should be few and tall.
-_CHUNKS = 5
-_ENOUGH_ROWS = 1024
-_SMALL_BYTES = 4 << 20  # memory that is not worth saving
+# Products work in tiles of up to this many rows, which a multiple of it fills.
+_TILE = 128
 
 Chunk = tuple[Array, ...]  # an index along each of the samples' axes
 
 
-class Chunks:
-    def __init__(
-        self,
-        xp: Library,
-        weights: Collection[Array],
-        itemsize: int,
-        is_needed: Array,
-        count: int | None,
-    ) -> None:
-        """`weights` has each layer's, and `itemsize` is that of a logit.
+def chunks_of(xp: Library, is_needed: Array, count: int | None, most: int) -> Iterator[Chunk]:
+    """Yield as few as have at most that many rows, of nearly one height, with the tallest first.
 
-        `count` is how many rows are needed. If the host cannot know that, none is left out.
-        """
-        self._xp, self._mask = xp, is_needed if count is None else None
-        shape = is_needed.shape
-        if count is None or count == prod(shape):
-            rows = xp.arange(0, prod(shape))
-        else:  # This is `nonzero`, without its own wait for a GPU to count.
-            rows = xp.searchsorted(xp.cumsum(is_needed.reshape(-1), 0), xp.arange(1, count + 1))
-        self._rows = _unravelled(xp, rows, shape)
-        self.height = _height(len(rows), weights, itemsize)
-
-    def __iter__(self) -> Iterator[Chunk]:
-        """Yield at least one, so that a loss of no rows follows the kernel's rules too."""
-        for first in range(0, max(len(self._rows[0]), 1), max(self.height, 1)):
-            yield tuple(index[first : first + self.height] for index in self._rows)
-
-    def masked(self, chunk: Chunk, features: Array) -> Array:
-        """Zero the rows that could not be left out."""
-        return features if self._mask is None else only_rows(self._xp, features, self._mask[chunk])
+    `count` is how many rows are needed. If the host cannot know that, none is left out. There is
+    always a chunk, so that a loss of no rows follows the kernel's rules too.
+    """
+    shape = is_needed.shape
+    if count is None or count == prod(shape):
+        positions = xp.arange(0, prod(shape))
+    else:  # This is `nonzero`, without its own wait for a GPU to count.
+        positions = xp.searchsorted(xp.cumsum(is_needed.reshape(-1), 0), xp.arange(1, count + 1))
+    indices, rows = _unravelled(xp, positions, shape), max(len(positions), 1)
+    height = _ceil_div(rows, _ceil_div(rows, most))
+    if (in_tiles := _ceil_div(height, _TILE) * _TILE) <= most:
+        height = in_tiles
+    for first in range(0, rows, height):
+        yield tuple(index[first : first + height] for index in indices)
 
 
-def only_rows(xp: Library, matrix: Array, is_kept: Array) -> Array:
-    """Return it with zeros in its other rows. CuPy's `where` widens bfloat16."""
-    return xp.astype(xp.where(is_kept[:, None], matrix, 0), matrix.dtype, copy=False)
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def _unravelled(xp: Library, positions: Array, shape: tuple[int, ...]) -> Chunk:
@@ -58,12 +42,3 @@ def _unravelled(xp: Library, positions: Array, shape: tuple[int, ...]) -> Chunk:
         indices.append(xp.remainder(positions, length or 1))
         positions = xp.floor_divide(positions, length or 1)
     return positions, *reversed(indices)
-
-
-def _height(rows: int, weights: Collection[Array], itemsize: int) -> int:
-    row_bytes = sum(map(len, weights)) * itemsize
-    # Logits that are no larger than the weights are not worth cutting either.
-    features = sum(weight.shape[1] for weight in weights) // len(weights)
-    most = max(min(-(-rows // _CHUNKS), _ENOUGH_ROWS), _SMALL_BYTES // row_bytes, features, 1)
-    chunks = max(-(-rows // most), 1)
-    return int(-(-rows // chunks))

@@ -5,12 +5,13 @@ indexed by a chunk.
 """
 
 from collections.abc import Mapping
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 
 from cylos._core.arrays import dtypes
 from cylos._core.arrays.conversion import Array
+from cylos._core.arrays.views import Shape, View
 from cylos._core.calls.callers import Caller
 from cylos._core.calls.prepared import Call
 from cylos._core.planning.aligned_call import aligned_call
@@ -23,6 +24,7 @@ class Rows:
 
     A chunk takes its own rows of the arguments in `varying`, and the whole of those in `shared`.
     `values` names the wanted results that are not gradients. `is_needed` has a bool for each row.
+    So has `has_gradient`, which is false where the arguments alone show that the gradient is 0.
     """
 
     def __init__(self, call: Call, layers: Mapping[str, Layer], caller: Caller) -> None:
@@ -32,7 +34,20 @@ class Rows:
         own = {name for layer in layers.values() for name in layer}
         self.varying = self._varying()
         self.shared = {n: a for n, a in call.arrays.items() if n not in own | self.varying.keys()}
-        self.is_needed = self._is_needed()
+        self._is_unmasked = self._unmasked()
+        # A masked row needs no logits, and nor does one that only a gradient of 0 would come of.
+        incoming = call.query.declaration.incoming.values()
+        skips_zeros = not self.values and any(name in self.varying for name in incoming)
+        skips_zeros &= call.query.reduction == "none"
+        self.is_needed = self.has_gradient if skips_zeros else self._is_unmasked
+
+    @property
+    def bytes_of_probabilities(self) -> int:
+        """For each row of a chunk, which has a copy of such a target."""
+        aligned = self.whole.aligned
+        if aligned.ids or "target" not in self.varying:
+            return 0
+        return aligned.classes * self.views["target"].dtype.itemsize
 
     def _varying(self) -> dict[str, Array]:
         """Return the arguments that vary by sample, each with all of the samples' axes."""
@@ -43,22 +58,39 @@ class Rows:
                 lengths = [
                     1 if axis is None else n for axis, n in zip(view.axes, samples, strict=False)
                 ]
-                found[name] = xp.broadcast_to(xp.asarray(arrays[name]).reshape(lengths), samples)
+                own = self._own_length(view)
+                array = xp.asarray(arrays[name]).reshape((*lengths, *own))
+                found[name] = xp.broadcast_to(array, (*samples, *own))
         return {name: array[None] for name, array in found.items()}
 
-    def _is_needed(self) -> Array:
-        """A masked row needs no logits, and nor does one whose gradient is known to be 0."""
-        xp, query, arrays = self._xp, self.call.query, self.shared | self.varying
+    def _own_length(self, view: View) -> Shape:
+        """Return its shape after the samples' axes, which it has only for several ids in a row."""
+        if view.own_dim is None:
+            return ()
+        dim, axis = view.own_dim
+        return (1 if axis is None else self.whole.aligned.dims[dim],)
+
+    def _unmasked(self) -> Array:
+        xp, query, arrays = self._xp, self.call.query, self.varying
         conditions = [xp.full((1, *self.whole.aligned.shape[:-1]), True, bool)]
         if "sample_weight" in arrays:
-            conditions.append(xp.astype(arrays["sample_weight"], bool))
+            conditions.append(self._is_nonzero(arrays["sample_weight"]))
         if ids := self.whole.aligned.ids:
             dtype = self.views[ids].dtype
             if (ignored := label_as_read(query.settings.ignore_index, dtype)) is not None:
                 as_read = xp.astype(arrays[ids], np.int64 if dtypes.is_integer(dtype) else float)
-                conditions.append(xp.not_equal(as_read, ignored))
-        incoming = [arrays[name] for name in query.declaration.incoming.values() if name in arrays]
-        if query.reduction == "none" and not self.values and any(grad.ndim for grad in incoming):
-            nonzero = [xp.astype(xp.asarray(grad), bool) for grad in incoming]
-            conditions.append(reduce(xp.logical_or, nonzero))
+                conditions.append(self._is_nonzero(xp.not_equal(as_read, ignored)))
         return reduce(xp.logical_and, conditions)
+
+    @cached_property
+    def has_gradient(self) -> Array:
+        xp, arrays, conditions = self._xp, self.shared | self.varying, [self._is_unmasked]
+        for names in self.call.query.declaration.incoming.values(), ["denominator"]:
+            if given := [self._is_nonzero(arrays[name]) for name in names if name in arrays]:
+                conditions.append(reduce(xp.logical_or, given))
+        return reduce(xp.logical_and, conditions)
+
+    def _is_nonzero(self, array: Array) -> Array:
+        """Whether each row's number is, or any in its list."""
+        flags = self._xp.astype(self._xp.asarray(array), bool, copy=False)
+        return self._xp.any(flags, -1) if flags.ndim > len(self.whole.aligned.shape) else flags

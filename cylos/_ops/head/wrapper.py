@@ -14,7 +14,8 @@ from cylos._core.arrays.views import require_real
 from cylos._core.calls.callers import Caller
 from cylos._core.calls.prepared import Call, run
 from cylos._core.declarations.arguments import Argument, CoreAxis, Extent
-from cylos._core.declarations.operator import Declaration, Selection, Views
+from cylos._core.declarations.operator import Check, Declaration, Selection, Views
+from cylos._core.declarations.options import byte_count, finite_positive, optional
 from cylos._core.loss import Loss
 from cylos._core.operator import Differentiable, define
 from cylos._core.planning.aligned_call import AlignedCall, aligned_call
@@ -22,6 +23,12 @@ from cylos._core.planning.batching import Batching
 from cylos._ops.head.layers import LAYER, Layer
 from cylos._ops.head.loop import run_in_chunks
 from cylos._ops.head.rows import Rows
+
+_OPTIONS: dict[str, Check] = {
+    "logit_scale": finite_positive,
+    "teacher_logit_scale": finite_positive,
+    "max_memory": optional(byte_count),
+}
 
 
 def over_linear_head(
@@ -32,13 +39,14 @@ def over_linear_head(
     arrays = {n: a._replace(differentiable=False) for n, a in of_logits.arrays.items()}
     arrays |= {name: Argument(Extent.OWN) for layer in layers.values() for name in layer}
     arrays["input"] = Argument()  # which sets the precision, and all of the samples' axes
+    options = {**of_logits.options, **_OPTIONS}
 
     def decorate(definition: Callable[..., Selection]) -> Differentiable[Any]:
         names = inspect.signature(definition).parameters
         declaration = replace(
             of_logits,
             arrays={name: arrays[name] for name in names if name in arrays},
-            options={name: check for name, check in of_logits.options.items() if name != "axis"},
+            options={name: options[name] for name in names if name in options},
             core_axis=CoreAxis.LAST,
             wrt=tuple(LAYER),
             head=LinearHead(of_logits, layers),
@@ -47,6 +55,13 @@ def over_linear_head(
         return define(Loss if of_logits.is_loss else Differentiable, declaration, definition)
 
     return decorate
+
+
+def within(max_memory: int | None, selection: Selection) -> Selection:
+    """The limit goes with the kernel's options, so that a change of it needs no new plan."""
+    if max_memory is None:
+        return selection
+    return selection._replace(options={**selection.options, "max_memory": max_memory})
 
 
 @dataclass(frozen=True)
@@ -79,8 +94,10 @@ class LinearHead:
             results |= call.outs
             # The first word is for the checks to report in, and each other for an example's count.
             words, report = caller.zeros(1 + prod(whole.aligned.batch))
-            found, *_ = [run(check, caller, report=report) for check in checks]
+            found = run(checks[0], caller, report=report)
             examples = [*self._examples(call._replace(outs=results), whole, found, caller)]
+            for check in checks[1:]:  # These come last, since rows beyond all memory have raised.
+                run(check, caller, report=report)
             may_wait = not caller.library.is_on_gpu or (call.check and caller.may_wait())
             counts = (
                 _counts(examples, words, checks, caller) if may_wait else [None] * len(examples)

@@ -113,7 +113,7 @@ def test_any_valid_call_gives_the_cores_results(name, data):
 
 
 @pytest.mark.parametrize("name", sorted(CATALOGUE.keys() - LOSSES.keys()))
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])  # halves have PyTorch's rounding
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])  # halves' gradients may be rounded
 def test_any_valid_call_without_a_reference_gives_the_cores_results(rng, name, dtype):
     for shape in [(4, 3), (4, 3, 2), (0, 3)] * 5:
         arguments = valid_call(name, rng, shape, np.dtype(dtype))
@@ -121,6 +121,8 @@ def test_any_valid_call_without_a_reference_gives_the_cores_results(rng, name, d
             del arguments["ignore_index"]
         if name == "linear_token_statistics":  # A wider gradient would show the products' rounding.
             arguments |= {key: arguments[key].astype(dtype) for key in LEAVES & arguments.keys()}
+        if "teacher_input" in arguments:  # So would a teacher that is narrower than the loss.
+            arguments["teacher_input"] = arguments["teacher_input"].astype(np.float64)
         check_is_the_cores(name, arguments, np.array(2.0))
 
 

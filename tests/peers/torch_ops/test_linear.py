@@ -9,7 +9,6 @@ from torch.func import grad, vmap
 from torch.nn import functional
 
 import cylos.torch
-from cylos._ops.head import chunks
 from cylos.torch import _backports, cross_entropy, linear_cross_entropy
 from tests.peers.torch_ops.support import (
     REDUCTIONS,
@@ -72,8 +71,10 @@ def test_large_gradients_are_a_linear_layers_in_any_precision(dtype, autocasts, 
     weight = weight.T.contiguous().T if is_transposed else weight
     with torch.autocast("cpu", enabled=autocasts):
         value, *grads = results(fused, (input, weight), 1024)
-        wanted_value, *expected = results(in_two_steps, (input, weight), 1024)
-    torch.testing.assert_close(value, wanted_value)
+    # The factors are rounded as a linear layer's are, but the logits are not.
+    factors = [t.to(torch.bfloat16 if autocasts else dtype).float() for t in (input, weight)]
+    wanted_value, *expected = results(in_two_steps, factors, 1024)
+    torch.testing.assert_close(value, wanted_value.to(torch.float32 if autocasts else dtype))
     for actual, wanted, argument in zip(grads, expected, (input, weight), strict=True):
         assert (actual.dtype, actual.stride()) == (dtype, argument.stride())
         # Logits near 32 are off by several float32 ulps of that, and so are the probabilities.
@@ -82,9 +83,7 @@ def test_large_gradients_are_a_linear_layers_in_any_precision(dtype, autocasts, 
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-def test_the_gradients_of_many_chunks_add_up(dtype, monkeypatch):
-    monkeypatch.setattr(chunks, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(chunks, "_CHUNKS", 250)
+def test_the_gradients_of_many_chunks_add_up(dtype, several_chunks):
     # In halves, a total would stop growing long before the last of these equal parts.
     input, target = torch.ones(1000, 2, dtype=dtype), torch.zeros(1000, dtype=torch.int64)
     weight, bias = (torch.zeros(s, dtype=dtype, requires_grad=True) for s in [(4, 2), 4])

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from cylos.torch import linear_token_statistics, token_statistics
 from tests.peers.torch_ops.support import assert_same, check_operators, value_and_grad
+from tests.support.torch_calls import assert_near
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # the compiler's imports
 
@@ -80,13 +81,14 @@ def test_half_logits_give_float32_results(dtype):
     torch.testing.assert_close((value, gradient), (wanted[0], wanted[1].to(dtype)))
 
 
-def test_autocast_multiplies_halves_as_a_linear_layer_does():
+def test_autocast_rounds_the_factors_as_a_linear_layer_does_but_not_the_logits():
     layer = [torch.randn(shape).requires_grad_() for shape in FORMS["layer"][2]]
     with torch.autocast("cpu"):
         found = value_and_grad(stacked(of_layer), *layer)
-        logits = functional.linear(*layer)
-    wanted = stacked(of_logits)(logits)
-    torch.testing.assert_close(found, value_and_grad(lambda *_: wanted, *layer))
+    rounded = [tensor.bfloat16().double() for tensor in layer[:2]]
+    wanted = value_and_grad(stacked(plain_linear), *rounded, *(b.double() for b in layer[2:]))
+    torch.testing.assert_close(found[0], wanted[0].float())
+    assert_near([grad.bfloat16() for grad in found[1:]], wanted[1:])
 
 
 def test_a_frozen_layer_has_no_gradient_computed(passes):

@@ -18,8 +18,8 @@
 #  5. conclude_entropy finds the 64 losses, and deliver (core/tasks.pxi) adds them up.
 #
 # The first part of this file is that path. Class weights and the focal loss take it too, as factors
-# on each row. The second part is the general case: target probabilities, label smoothing, z_loss,
-# softcap, and second derivatives.
+# on each row, and so does softcap, which softmax/logits.pxi applies. The second part is the general
+# case: target probabilities, label smoothing, z_loss, and second derivatives.
 
 from libc.math cimport INFINITY
 
@@ -110,7 +110,7 @@ cdef void write_plain(const Job* job, Visit* visit, simd* exps) noexcept nogil:
     # The masked label's exponential is 0, so this leaves e[y] - total there.
     subtract_at_labels(&visit.tile, visit.labels, visit.rows, exps, &deficits[0])
     undo_upscaling(&visit.tile, exps, <simd*>&visit.rows.grad_factor)
-    store_scaled_output(job, visit, exps)
+    store_input_grad(job, visit, exps)
 
 
 cdef void conclude_entropy(const Job* job, Visit* visit, simd* losses) noexcept nogil:
@@ -204,15 +204,13 @@ cdef void exponentiate_plain_segment(const Job* job, Visit* visit, simd* logits)
 # other_exps. The *soft* coefficients, from target probabilities and smoothing, fill a tile. That of
 # a class id is kept apart from them, so that one tile of them can serve many rows.
 #
-# measure_general reads the coefficients and the logits, caps the logits, and finds the sums. For a
-# Hessian-vector product it has a second stage. write_general then finds each derivative in turn.
+# measure_general reads the coefficients and the logits, and finds the sums. For a Hessian-vector
+# product it has a second stage. write_general then finds each derivative in turn.
 
 # Scratch has these tiles, up to the last that the call needs.
 cdef enum:
     COEFFICIENTS = OWN_TILES
-    CAP_SLOPES  # the cap's first derivatives
     SECOND_ORDER  # the Hessian's diagonal, or else the direction v of its product
-    CAP_CURVATURES  # the cap's second derivatives
     GAPS  # for the gradient by the targets
 
 
@@ -224,30 +222,11 @@ cdef inline bint has_soft_targets(const Job* job) noexcept nogil:
     return not has_ids(job) or job.options[LABEL_SMOOTHING] != 0
 
 
-cdef inline bint has_cap(const Job* job) noexcept nogil:
-    return job.options[SOFTCAP] != 0
-
-
 cdef inline bint needs_exponentials(const Job* job) noexcept nogil:
     return has(job, INPUT_GRAD) or has(job, VECTOR)
 
 
 # Reading a tile.
-
-
-cdef void apply_class_weights(const Job* job, const Tile* tile, real* values) noexcept nogil:
-    cdef real[BLOCK] weights
-    cdef Tile band = tile[0], part
-    cdef index block, r, i
-    band.rows = tile.rows if tile.across else 1
-    for r in range(bands_in(tile)):
-        band.row = tile.row + r
-        for block in range(ceil_div(tile.chunks, BLOCK_CHUNKS)):
-            part = part_of(&band, block * BLOCK_CHUNKS)
-            load_tile(operand_in(job, WEIGHT), &part, &weights[0], <real>0)
-            for i in range(part.chunks * CHUNK):
-                values[i] = times(values[i], weights[i])
-            values += part.chunks * CHUNK
 
 
 cdef void load_coefficients(const Job* job, const Visit* visit, real* into) noexcept nogil:
@@ -266,7 +245,7 @@ cdef void load_coefficients(const Job* job, const Visit* visit, real* into) noex
             for i in range(band * pitch, band * pitch + (pitch if tile.across else tile.classes)):
                 into[i] = into[i] * kept + uniform
     if has(job, WEIGHT) and has_soft_targets(job):
-        apply_class_weights(job, tile, into)
+        combine_with_tile(operand_in(job, WEIGHT), tile, into, MULTIPLY)
 
 
 cdef inline bint tiles_share_coefficients(const Job* job) noexcept nogil:
@@ -275,39 +254,11 @@ cdef inline bint tiles_share_coefficients(const Job* job) noexcept nogil:
     return has_ids(job) and has_whole_rows and is_uniform(operand_in(job, WEIGHT))
 
 
-cdef void cap_logits(const Job* job, const Visit* visit, simd* logits) noexcept nogil:
-    """Replace each logit by cap * tanh(x / cap), and keep that function's derivatives.
-
-    A logit of -inf stays as it is. It masks its class, which the cap would bring back as -cap.
-    """
-    cdef simd* slopes = scratch_tile(job, visit.task, CAP_SLOPES, logits)
-    cdef simd* curvatures = scratch_tile(job, visit.task, CAP_CURVATURES, logits)
-    cdef simd cap = nearest_normal(logits[0], job.options[SOFTCAP]), x, ratio, bounded
-    cdef simd twice_inverse = like(cap, 2) / cap
-    cdef bint has_hessian = has(job, HESSIAN)
-    cdef index i
-    for i in range(vectors_in(&visit.tile, logits)):
-        x = logits[i]
-        ratio = x / cap
-        bounded, slopes[i] = tanh_any(ratio), sech_squared(ratio)
-        if has_hessian:
-            curvatures[i] = -bounded * twice_inverse * slopes[i]
-        # Near 0, tanh changes no digit, and the ratio may have underflowed.
-        logits[i] = where(
-            less(simd_magnitude(ratio), like(cap, 1e-9)) | equal(x, like(cap, -INFINITY)),
-            x,
-            cap * bounded,
-        )
-
-
 cdef inline void read_tile(const Job* job, Visit* visit, simd* logits, simd* maxima) noexcept nogil:
     """Put the coefficients and the capped logits in scratch, and their rows' max in `maxima`."""
     if visit.is_first or not tiles_share_coefficients(job):
         load_coefficients(job, visit, lanes_of(scratch_tile(job, visit.task, COEFFICIENTS, logits)))
     read_logits(job, visit, logits, maxima)
-    if has_cap(job):
-        cap_logits(job, visit, logits)
-        find_maxima(&visit.tile, logits, maxima)
     shift_infinite_rows(&visit.tile, &entropy_state(visit).softmax, logits)
 
 
@@ -424,8 +375,8 @@ cdef void load_direction(const Job* job, const Visit* visit, simd* direction) no
     By the chain rule, a cap makes the softmax see v * slope, and adds grad * curvature * v to the
     product. So both of those are multiplied by v here.
     """
-    cdef const simd* slopes = scratch_tile(job, visit.task, CAP_SLOPES, direction)
-    cdef simd* curvatures = scratch_tile(job, visit.task, CAP_CURVATURES, direction)
+    cdef const simd* slopes = cap_slopes(job, visit, direction)
+    cdef simd* curvatures = cap_curvatures(job, visit, direction)
     cdef index i
     load_tile(operand_in(job, VECTOR), &visit.tile, lanes_of(direction), 0)
     if has_cap(job):
@@ -549,22 +500,20 @@ cdef void find_grad_numerators(const Job* job, const Visit* visit, simd* exps) n
 cdef void write_derivatives(const Job* job, Visit* visit, simd* values) noexcept nogil:
     """Store the gradient by the input, and the Hessian's diagonal if that is wanted."""
     cdef simd* hessians = scratch_tile(job, visit.task, SECOND_ORDER, values)
-    cdef const simd* slopes = scratch_tile(job, visit.task, CAP_SLOPES, values)
-    cdef const simd* curvatures = scratch_tile(job, visit.task, CAP_CURVATURES, values)
+    cdef const simd* slopes = cap_slopes(job, visit, values)
+    cdef const simd* curvatures = cap_curvatures(job, visit, values)
     cdef bint has_hessian = has(job, HESSIAN)
     cdef index i
     find_general_factors(job, visit, values)
     if has_hessian:
         find_hessian_numerators(job, visit, values, hessians)
     find_grad_numerators(job, visit, values)
-    if has_cap(job):  # the chain rule, from the capped logits to the input
+    if has_hessian and has_cap(job):  # the chain rule, from the capped logits to the input
         for i in range(vectors_in(&visit.tile, values)):
-            if has_hessian:
-                hessians[i] = hessians[i] * slopes[i] * slopes[i] + values[i] * curvatures[i]
-            values[i] *= slopes[i]
+            hessians[i] = hessians[i] * slopes[i] * slopes[i] + values[i] * curvatures[i]
     if has_hessian:
         store_derivatives(operand_in(job, HESSIAN), &visit.tile, lanes_of(hessians), visit.rows)
-    store_scaled_output(job, visit, values)
+    store_input_grad(job, visit, values)
 
 
 cdef void write_product(const Job* job, Visit* visit, simd* values) noexcept nogil:
@@ -574,8 +523,8 @@ cdef void write_product(const Job* job, Visit* visit, simd* values) noexcept nog
     """
     cdef const EntropyState* state = entropy_state(visit)
     cdef simd* direction = scratch_tile(job, visit.task, SECOND_ORDER, values)
-    cdef const simd* slopes = scratch_tile(job, visit.task, CAP_SLOPES, values)
-    cdef const simd* curvatures = scratch_tile(job, visit.task, CAP_CURVATURES, values)
+    cdef const simd* slopes = cap_slopes(job, visit, values)
+    cdef const simd* curvatures = cap_curvatures(job, visit, values)
     cdef simd* product = direction if has_cap(job) else values  # a cap needs the exponentials again
     cdef index i
     if visit.is_split:
@@ -612,7 +561,7 @@ cdef void write_target_grad(const Job* job, const Visit* visit, simd* grads) noe
     cdef index strip, k, at
     fill(lanes_of(grads), size_of(tile), first_lane(kept))
     if has(job, WEIGHT):
-        apply_class_weights(job, tile, lanes_of(grads))
+        combine_with_tile(operand_in(job, WEIGHT), tile, lanes_of(grads), MULTIPLY)
     for k in range(row_vectors(tile, grads)):
         log_total = log_total_of(&state.softmax, k, grads)
         # A target out of range has made coef_sum NaN, and must fill its row with NaN here too.
@@ -650,6 +599,7 @@ cdef RowOperator plain_operator(const Job* job) noexcept nogil:
         state_size=sizeof(EntropyState),
         tiles=OWN_TILES,
         has_labels=True,
+        has_id_lists=False,
         writes_early=can_write_early(job, INPUT_GRAD),
     )
 
@@ -657,9 +607,7 @@ cdef RowOperator plain_operator(const Job* job) noexcept nogil:
 cdef int last_tile(const Job* job) noexcept nogil:
     if has(job, TARGET_GRAD):
         return GAPS
-    if has(job, HESSIAN):
-        return CAP_CURVATURES if has_cap(job) else SECOND_ORDER
-    return CAP_SLOPES if has_cap(job) else COEFFICIENTS
+    return SECOND_ORDER if has(job, HESSIAN) else COEFFICIENTS
 
 
 cdef RowOperator general_operator(const Job* job, bint has_labels) noexcept nogil:
@@ -672,13 +620,14 @@ cdef RowOperator general_operator(const Job* job, bint has_labels) noexcept nogi
         state_size=sizeof(EntropyState),
         tiles=last_tile(job) + 1,
         has_labels=has_labels,
+        has_id_lists=False,
         writes_early=False,
     )
 
 
 cdef int run_cross_entropy_of_ids(Job* job) except -1 nogil:
     cdef bint has_options = job.options[LABEL_SMOOTHING] != 0 or job.options[Z_LOSS] != 0
-    if has_options or has_cap(job) or has(job, HESSIAN):
+    if has_options or has(job, HESSIAN):
         return run_over_softmax(job, general_operator(job, True))
     return run_over_softmax(job, plain_operator(job))
 

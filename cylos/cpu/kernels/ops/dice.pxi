@@ -149,6 +149,7 @@ cdef int run_dice_sums(Job* job, bint has_labels) except -1 nogil:
         state_size=sizeof(DiceState),
         tiles=RUNNING_TILE + (1 if tiling.across else RUNNING_SUMS),
         has_labels=has_labels,
+        has_id_lists=False,
         writes_early=False,
     )
     cdef index grain = max(whole_chunks(rows_per_task(&tiling)), <index>LEAST_SUMMED_ROWS)
@@ -257,6 +258,7 @@ cdef int run_dice_grad(Job* job, bint has_labels) except -1 nogil:
         state_size=sizeof(DiceState),
         tiles=BY_OVERLAP_TILE + 1,
         has_labels=has_labels,
+        has_id_lists=False,
         writes_early=False,
     )
     return run_over_softmax(job, op)

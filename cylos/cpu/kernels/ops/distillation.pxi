@@ -110,7 +110,7 @@ cdef void exponentiate_both(const Job* job, Visit* visit, simd* student, bint ag
     cdef Lookahead at_teacher = visit.traffic.ahead[2]
     cdef Traffic idle = no_traffic(state)
     read_logits(job, visit, student, student_max)
-    load_logits(operand_in(job, TARGET), tile, lanes_of(teacher), lanes_of(teacher_max))
+    read_logits_of(job, visit, TARGET, teacher, teacher_max)
     shift_infinite_rows(tile, &state.student, student)
     shift_infinite_rows(tile, &state.teacher, teacher)
     find_log_ratios(job, visit, student, teacher)
@@ -271,9 +271,10 @@ cdef void write_divergence(const Job* job, Visit* visit, simd* student) noexcept
         find_class_terms(job, visit, student, <Column*>NULL)
     if has(job, INPUT_GRAD):
         find_logit_grads(job, visit, False, student)
-        store_scaled_output(job, visit, student)
+        store_input_grad(job, visit, student)
     if has(job, TARGET_GRAD):
         find_logit_grads(job, visit, True, teacher)
+        apply_chain_rule(job, visit, TARGET, teacher)
         store_derivatives(operand_in(job, TARGET_GRAD), &visit.tile, lanes_of(teacher), visit.rows)
 
 
@@ -299,6 +300,7 @@ cdef int run_distillation(Job* job) except -1 nogil:
         state_size=sizeof(DivergenceState),
         tiles=TEACHER_GRAD_TERMS + has(job, TARGET_GRAD),
         has_labels=False,
+        has_id_lists=False,
         writes_early=False,
     )
     return run_over_softmax(job, op)

@@ -81,6 +81,7 @@ cdef RowOperator lse_operator() noexcept nogil:
         state_size=sizeof(Softmax),
         tiles=OWN_TILES,
         has_labels=False,
+        has_id_lists=False,
         writes_early=False,
     )
 

@@ -38,7 +38,7 @@ cdef inline void load_rivals(
     load_tile(operand_in(job, INPUT), part, rivals, <real>-INFINITY)
     for r in range(part.rows):
         if has_class(part, labels[r]):
-            rivals[place_of_label(part, labels, r)] = -INFINITY
+            rivals[place_of_label(part, labels[r], r)] = -INFINITY
 
 
 cdef inline void reload_rivals(

@@ -21,8 +21,8 @@ cdef inline void find_label_chunks(
         chunks[place % CHUNK] = place // CHUNK
 
 
-cdef inline index place_of_label(const Tile* tile, const int64_t* labels, index row) noexcept nogil:
-    cdef index place = labels[row] - tile.first_class
+cdef inline index place_of_label(const Tile* tile, int64_t label, index row) noexcept nogil:
+    cdef index place = label - tile.first_class
     return place * CHUNK + row if tile.across else row * tile.chunks * CHUNK + place
 
 
@@ -52,7 +52,7 @@ cdef inline void pick_labels(
             lanes_of(picked)[r] = -INFINITY
             lanes_of(has_label)[r] = has_class(tile, labels[r])
             if has_class(tile, labels[r]):
-                at = place_of_label(tile, labels, r)
+                at = place_of_label(tile, labels[r], r)
                 lanes_of(picked)[r] = lanes_of(values)[at]
                 if masks:
                     lanes_of(values)[at] = -INFINITY
@@ -81,7 +81,7 @@ cdef void subtract_at_labels(
     if not compares_classes(tile):
         for r in range(tile.rows):
             if has_class(tile, labels[r]):
-                lanes_of(values)[place_of_label(tile, labels, r)] -= lanes_of(amounts)[r]
+                lanes_of(values)[place_of_label(tile, labels[r], r)] -= lanes_of(amounts)[r]
         return
     for strip in range(strips.count):
         label, amount = (<simd*>&rows.label_as_real)[strip], amounts[strip]

@@ -94,6 +94,28 @@ cdef void load_tile(
         buffer += tile.chunks * CHUNK
 
 
+cdef enum Combination:
+    ADD, MULTIPLY
+
+
+cdef void combine_with_tile(
+    const Operand* operand, const Tile* tile, real* values, Combination how
+) noexcept nogil:
+    """Add the operand's tile to `values`, or multiply them by it, with no buffer of that size."""
+    cdef real[BLOCK] others
+    cdef Tile band = tile[0], part
+    cdef index block, r, i
+    band.rows = tile.rows if tile.across else 1
+    for r in range(bands_in(tile)):
+        band.row = tile.row + r
+        for block in range(ceil_div(tile.chunks, BLOCK_CHUNKS)):
+            part = part_of(&band, block * BLOCK_CHUNKS)
+            load_tile(operand, &part, &others[0], <real>0)
+            for i in range(part.chunks * CHUNK):
+                values[i] = values[i] + others[i] if how == ADD else times(values[i], others[i])
+            values += part.chunks * CHUNK
+
+
 cdef inline Lookahead from_vector(
     Lookahead ahead, index first, index stride, const real* model
 ) noexcept nogil:

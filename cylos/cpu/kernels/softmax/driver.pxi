@@ -130,8 +130,9 @@ cdef int run_in_segments(Job* job, Schedule by_row, size_t scratch_size) except 
 cdef inline size_t row_scratch_size(const Job* job) noexcept nogil:
     cdef const RowJob* shared = row_job(job)
     # A store that starts inside a row may read a vector past the last tile, hence the extra chunk.
-    cdef size_t elements = shared.op.tiles * tile_elements(&shared.tiling) + CHUNK
-    return sizeof(Rows) + shared.op.state_size + elements * real_size(job)
+    cdef int tiles = shared.op.tiles + tiles_for_caps(job)
+    cdef size_t elements = tiles * tile_elements(&shared.tiling) + CHUNK
+    return sizeof(Rows) + shared.op.state_size + lists_size(job) + elements * real_size(job)
 
 
 cdef int run_over_softmax(Job* job, RowOperator op) except -1 nogil:

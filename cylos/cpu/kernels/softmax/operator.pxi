@@ -45,6 +45,7 @@ ctypedef struct RowOperator:
     size_t state_size
     int tiles  # how many buffers it needs in scratch, counting LOGITS and SPARE
     bint has_labels  # if not, any target has the input's shape
+    bint has_id_lists  # in place of one label for each row. It reads them itself.
     bint writes_early  # measuring a segment also writes to the output: see segments.pxi
 
 # What the tasks of a job share.
@@ -56,8 +57,9 @@ ctypedef struct RowJob:
     int stage  # that split rows are at
     void* saved_states  # of split rows: see segments.pxi
 
-# Scratch holds a Rows, the operator's state, and then buffers of a tile each. The first two are
-# those of exchange.pxi, and change places after each row. An operator's own start at OWN_TILES.
+# Scratch holds a Rows, the operator's state, room for a row's lists, and then buffers of a tile
+# each. The first two are those of exchange.pxi, and change places after each row. An operator's own
+# start at OWN_TILES.
 cdef enum:
     LOGITS, SPARE, OWN_TILES
 
@@ -85,10 +87,19 @@ cdef inline bint has_output(const Job* job) noexcept nogil:
     return output_of(job).data != NULL
 
 
+cdef inline int64_t* scratch_lists(const Job* job, const Task* task) noexcept nogil:
+    """Room for one row's ids, and after them for a number for each."""
+    return <int64_t*>(<char*>task.scratch + sizeof(Rows) + row_job(job).op.state_size)
+
+
+cdef inline size_t lists_size(const Job* job) noexcept nogil:
+    return whole_cache_lines(2 * list_length(job) * sizeof(int64_t))
+
+
 cdef inline simd* scratch_tile(
     const Job* job, const Task* task, int which, const simd* model
 ) noexcept nogil:
-    cdef simd* tiles = <simd*>(<char*>task.scratch + sizeof(Rows) + row_job(job).op.state_size)
+    cdef simd* tiles = <simd*>(<char*>scratch_lists(job, task) + lists_size(job))
     if which <= SPARE:
         which ^= task.has_swapped_tiles
     return vectors_of(lanes_of(tiles) + which * tile_elements(&row_job(job).tiling))
@@ -122,45 +133,13 @@ cdef void read_batch(
     if is_first:
         clear_state(visit.state, row_job(job).op.state_size, model)
     read_row_weights(job, batch.row, batch.rows, rows, is_first, model)
-    if row_job(job).op.has_labels:
+    if row_job(job).op.has_id_lists:
+        check_id_lists(job, visit.task, &batch, scratch_lists(job, visit.task), <real*>&rows.weight)
+    elif row_job(job).op.has_labels:
         read_labels(job, visit.task, batch.row, batch.rows, rows, labels, <real>NAN)
         read_label_weights(job, batch.row, batch.rows, labels, <real*>&rows.label_weight)
     elif is_first:
         fill(labels, CHUNK, <int64_t>NO_LABEL)
-
-
-cdef inline void read_logits(
-    const Job* job, const Visit* visit, simd* logits, simd* row_max
-) noexcept nogil:
-    """Copy the tile of the input to `logits`, and find each row's max."""
-    if visit.is_loaded:
-        lanes_of(row_max)[0] = visit.traffic.exchange.incoming_max
-    else:
-        load_logits(operand_in(job, INPUT), &visit.tile, lanes_of(logits), lanes_of(row_max))
-
-
-cdef inline void reread_logits(
-    const Job* job, const Visit* visit, const Softmax* softmax, simd* logits
-) noexcept nogil:
-    """Read a segment again, once `softmax` has the whole rows' statistics, which are kept."""
-    cdef simd[CHUNK] discarded
-    read_logits(job, visit, logits, &discarded[0])
-    shift_infinite_rows(&visit.tile, softmax, logits)
-
-
-cdef inline void store_output(
-    const Job* job, Visit* visit, simd* values, Epilogue epilogue
-) noexcept nogil:
-    """Write out the result that overwrote the logits in scratch, or leave that to the exchange."""
-    if visit.traffic.exchange.output != NULL:
-        start_storing(&visit.traffic.exchange, visit.tile.row, epilogue, lanes_of(values))
-    else:
-        store_tile(output_of(job), &visit.tile, epilogue, lanes_of(values))
-
-
-cdef inline void store_scaled_output(const Job* job, Visit* visit, simd* values) noexcept nogil:
-    """As store_output, with each row multiplied as store_derivatives does."""
-    store_output(job, visit, values, derivative_epilogue(&visit.tile, lanes_of(values), visit.rows))
 
 
 cdef inline Lookahead lookahead_at_target(const Job* job, const Tile* tile) noexcept nogil:

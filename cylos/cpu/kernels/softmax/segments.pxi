@@ -82,11 +82,13 @@ cdef void add_segments(const Job* job, const Visit* visit, real* field) noexcept
 # Writing early. The last round would have to read and exponentiate each segment again. But where a
 # result is just the exponentials times a factor, measuring can store them in the output, and the
 # last round only rescales them there. A narrower output would round them twice, so it cannot.
+# Nor can a gradient that needs the chain rule.
 
 
 cdef inline bint can_write_early(const Job* job, Role output) noexcept nogil:
     cdef Dtype computed = FLOAT64 if job.is_double else FLOAT32
-    return has(job, output) and operand_in(job, output).layout.dtype == computed
+    cdef bint is_direct = not has_cap(job) and job.options[LOGIT_SCALE] == 0
+    return has(job, output) and operand_in(job, output).layout.dtype == computed and is_direct
 
 
 cdef void store_exponentials_early(

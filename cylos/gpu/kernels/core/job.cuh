@@ -55,6 +55,7 @@ struct Fields {
     Index sections, section_size;  // of a row that is split
     int kept_packs, keeps_target, is_streamed;  // See softmax/kept.cuh.
     Index scratch_per_block;
+    Index lists_start;  // in scratch. See ops/token_lists.cuh.
     double* piece_sums;
     char* scratch;
     Bits* fault;  // the complement of ROLES * position + role for the first bad value, or null
@@ -89,6 +90,10 @@ struct Job : Fields {
 // The first REDUCTION_BYTES serve exchanges, and the rest belongs to each kernel.
 extern __shared__ uint4 shared_memory[];
 INLINE uint4* own_shared_memory() { return shared_memory + REDUCTION_BYTES / sizeof(uint4); }
+
+// A role or an option that the kernel does not declare has the last place.
+INLINE bool is_declared(Role role) { return role < ROLES - 1; }
+INLINE bool is_declared(Option option) { return option < OPTIONS - 1; }
 
 INLINE bool is_nonzero(const Job& job, Option option) { return job.nonzero_options >> option & 1; }
 

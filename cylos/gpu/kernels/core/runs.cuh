@@ -30,19 +30,19 @@ INLINE Pack unpack(uint4 bits) {
 }
 
 // Half types are rounded in pairs, since one instruction converts two floats.
-template <int N> INLINE uint4 packed(const Strip<real, N>& pack) {
-    if constexpr (N < 8) {
-        return bit_cast<uint4>(pack);
-    } else {
-        Strip<unsigned, 4> words;
-        FOR_EACH(k, words) {
-            float low = pack.at[2 * k], high = pack.at[2 * k + 1];
-            words.at[k] = ELEMENT_DTYPE == FLOAT16
-                              ? bit_cast<unsigned>(__floats2half2_rn(low, high))
-                              : bit_cast<unsigned>(__floats2bfloat162_rn(low, high));
-        }
-        return bit_cast<uint4>(words);
+template <int N> INLINE Strip<unsigned, N / 2> as_halves(const Strip<real, N>& strip, int dtype) {
+    Strip<unsigned, N / 2> words;
+    FOR_EACH(k, words) {
+        float low = strip.at[2 * k], high = strip.at[2 * k + 1];
+        words.at[k] = dtype == FLOAT16 ? bit_cast<unsigned>(__floats2half2_rn(low, high))
+                                       : bit_cast<unsigned>(__floats2bfloat162_rn(low, high));
     }
+    return words;
+}
+
+template <int N> INLINE uint4 packed(const Strip<real, N>& pack) {
+    if constexpr (N < 8) return bit_cast<uint4>(pack);
+    else return bit_cast<uint4>(as_halves(pack, ELEMENT_DTYPE));
 }
 
 // How many elements from this address on come before the next multiple of `bytes`.
@@ -66,6 +66,7 @@ struct Run {
     template <class U = Element> INLINE bool is_dense() const {
         return dtype == Stored<U>::code && stride == sizeof(U);
     }
+    INLINE bool is_half() const { return dtype == FLOAT16 || dtype == BFLOAT16; }
     // A kernel for a half type often has float32 operands as well, so those move in packs too.
     INLINE bool may_have_packs() const { return is_dense() || is_dense<real>(); }
 
@@ -96,6 +97,11 @@ struct Run {
                 auto packs = bit_cast<Strip<uint4, 2>>(strip);
                 FOR_EACH(k, packs) packs_at<float>(place)[k] = packs.at[k];
                 return;
+            }
+        if constexpr (N == 4)  // A linear head turns float32 logits into a half gradient.
+            if (is_half() && stride == 2 && Bits(data + place.first * 2) % 8 == 0) {
+                Bits* fours = (Bits*)(data + place.first * 2);
+                return void(fours[place.strip] = bit_cast<Bits>(as_halves(strip, dtype)));
             }
         scatter_any(address(place.index()), stride, dtype, strip);
     }

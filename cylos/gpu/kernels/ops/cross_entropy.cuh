@@ -20,8 +20,6 @@ template <Goal Kind> struct EntropyRow : SoftmaxRow {
     enum { COEF_SUM, GAP_SUM };
     typedef Tally<1, is_general ? 2 : 0> Totals;
     Totals tally;
-    SoftCap cap = {is_general && is_nonzero(job, SOFTCAP),
-                   nearest_normal(real(job.options[SOFTCAP]))};
     bool is_smoothed = is_general && is_nonzero(job, LABEL_SMOOTHING);
     double smoothing = is_general ? job.options[LABEL_SMOOTHING] : 0;
     real unsmoothed = real(1 - smoothing), z_loss = is_general ? real(job.options[Z_LOSS]) : 0;
@@ -59,15 +57,11 @@ template <Goal Kind> struct EntropyRow : SoftmaxRow {
         return has_ids ? times(unsmoothed, sample.label_weight) : 0;
     }
 
-    // The cap rises with the logit, so only the largest needs it. If its rounding puts another
-    // logit slightly higher, that one's gap is slightly negative, which does no harm.
-    INLINE Strip<real, 1> largest() const { return cap.of(SoftmaxRow::largest()).logits; }
-
     INLINE void add(Totals& totals) const {
         const RowPart& part = logits.part;
         real top = totals.maxima.at[0];
         part.for_each([&](auto place, auto x) {
-            x = cap.of(x).logits;
+            x = adjustment.of(place, x).logits;
             real gap_sum = 0;
             totals.add_logits(0, x, {}, [&](int, real gap, real) { gap_sum += uniform * gap; });
             if constexpr (is_general) {
@@ -95,7 +89,7 @@ template <Goal Kind> struct EntropyRow : SoftmaxRow {
     INLINE real coef_sum() { return own_sum(COEF_SUM) + label_coefficient(); }
     INLINE real lse_grad() { return coef_sum() + times(2 * z_loss, tally.softmax().lse()); }
     INLINE real label_gap() const {
-        return gap_below(tally.maxima.at[0], cap.of(repeated<1>(label_logit)).logits.at[0]);
+        return gap_below(tally.maxima.at[0], adjustment.logit_of(sample.label, label_logit));
     }
 
     // The factors by which the focal loss multiplies the cross-entropy, and its gradient.
@@ -116,7 +110,7 @@ template <Goal Kind> struct EntropyRow : SoftmaxRow {
 
     INLINE void write() {
         Softmax s = tally.softmax();
-        Run results = result(output);
+        Result results = result(output);
         if constexpr (Kind == LOG_SOFTMAX) {
             real log_total = s.log_total();
             return logits.for_each([&](auto place, auto x) {
@@ -134,21 +128,22 @@ template <Goal Kind> struct EntropyRow : SoftmaxRow {
         // A NaN logit's gap is clamped to 0, but then `factor` is already NaN.
         ClampedGaps gaps = {s.row_max, temperature};
         auto exp_at = [&](real x) {
-            return cap.exists ? exp_of_gap(x - s.row_max) : gaps.exp_of(gaps.of(x));
+            return adjustment.cap.exists ? exp_of_gap(x - s.row_max) : gaps.exp_of(gaps.of(x));
         };
-        bool is_plain = !is_general || (IS_HALF && is_uniform() && !has_hessian());
+        bool is_rough = IS_HALF || results.run.is_half();
+        bool is_plain = !is_general || (is_rough && is_uniform() && !has_hessian());
         Derivatives derivatives = {*this, s, scale, lse_grad()};
         auto at_every_class = [&](auto place, auto x) {
             if (!is_plain) return derivatives.store(place, x, coefficients(place));
-            auto [y, slopes] = cap.of(x, false);
+            auto [y, slopes] = adjustment.of(place, x, false, is_rough);
             FOR_EACH(k, x) x.at[k] = (factor * exp_at(y.at[k]) - offset) * slopes.at[k];
             results.store(place, x);
         };
         for_each_then(at_every_class, [&](Place<1> place, Strip<real, 1> x) {
-            if (is_general)
-                derivatives.store(place, x, {coefficients(place).at[0] + label_coefficient()});
-            else
-                results.set(place.first, times(factor, (exp_at(x.at[0]) - 1) - s.other_exps()));
+            real c = coefficients(place).at[0] + label_coefficient();
+            if (is_general) return derivatives.store(place, x, {c});
+            real e = exp_at(adjustment.logit_of(place.first, x.at[0]));
+            results.set(place.first, times(factor, (e - 1) - s.other_exps()));
         });
     }
 
@@ -163,7 +158,8 @@ template <Goal Kind> struct EntropyRow : SoftmaxRow {
 
         template <int N>
         INLINE void store(Place<N> place, Strip<real, N> x, Strip<real, N> c) const {
-            auto [gaps, slopes] = of.cap.of(x);
+            const SoftCap& cap = of.adjustment.cap;
+            auto [gaps, slopes] = of.adjustment.of(place, x);
             auto e = x, grad = x;
             Run second = row_of(of.job, second_output, of.row);
             FOR_EACH(k, x) gaps.at[k] = gap_below(s.row_max, gaps.at[k]);
@@ -186,7 +182,7 @@ template <Goal Kind> struct EntropyRow : SoftmaxRow {
             if (of.has_hessian()) {
                 FOR_EACH(k, x) {
                     real h = curvature(e.at[k]), slope = slopes.at[k];
-                    if (of.cap.exists) h = (h * slope + grad.at[k] * of.cap.bend(x.at[k])) * slope;
+                    if (cap.exists) h = (h * slope + grad.at[k] * cap.bend(x.at[k])) * slope;
                     c.at[k] = over_total.of(h);
                 }
                 second.store(place, c);

@@ -7,9 +7,10 @@
 
 template <Goal Kind> struct ProductRow : EntropyRow<Kind> {
     typedef EntropyRow<Kind> Base;
-    using Base::job, Base::row, Base::logits, Base::tally, Base::cap;
+    using Base::job, Base::row, Base::logits, Base::tally;
     static constexpr int stages = 2;
     Projection later;
+    SoftCap cap = this->adjustment.cap;  // Only a linear head has more, and it has no Hessian.
 
     INLINE ProductRow(const Job& job, Index row, Index begin, Index end)
         : Base(job, row, begin, end) {
@@ -31,7 +32,8 @@ template <Goal Kind> struct ProductRow : EntropyRow<Kind> {
 
     INLINE void write() {
         Softmax s = tally.softmax();
-        Run vector = row_of(job, VECTOR, row), products = this->result(HESSIAN);
+        Run vector = row_of(job, VECTOR, row);
+        auto products = this->result(HESSIAN);
         real inverse = 1 / s.total(), lse_grad = this->lse_grad();
         Scale over_total = row_scale(job, row, this->sample.factor()).and_then(inverse);
         real shift = times(2 * this->z_loss, total_of(later) * inverse);

@@ -37,7 +37,7 @@ template <bool HasIds> struct DiceRow : SoftmaxRow {
 
     INLINE void write() {
         Softmax s = tally.softmax();
-        Run grads = result(INPUT_GRAD);
+        Result grads = result(INPUT_GRAD);
         real inverse = 1 / s.total(), factor = sample.factor() * inverse * inverse;
         logits.for_each([&](auto place, auto x) {
             auto v = vector_at(place);

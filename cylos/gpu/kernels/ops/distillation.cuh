@@ -4,6 +4,8 @@
 template <int Own> struct PairRow : SoftmaxRow {
     typedef Tally<2, Own> Totals;
     Totals tally;
+    Adjustment teachers =
+        adjustment_of(job, row, TEACHER_BIAS, TEACHER_LOGIT_SCALE, TEACHER_SOFTCAP);
     bool teacher_is_minor = job.options[BETA] <= 0.5;
     real share = nearest_normal(real(fmin(job.options[BETA], 1 - job.options[BETA])));
 
@@ -20,14 +22,32 @@ template <int Own> struct PairRow : SoftmaxRow {
         return chosen;
     }
 
-    INLINE Strip<real, 2> largest() const {
-        return logits.part.largest<2>({row_of_pair(true), row_of_pair(false)});
+    INLINE Adjustment adjustment_in_pair(bool is_minor) const {
+        Adjustment of_student = adjustment, of_teacher = teachers;
+        return is_minor == teacher_is_minor ? of_teacher : of_student;
     }
 
-    // Each visit is `visit(place, minor, major)`, of the logits in the segment at hand.
-    template <class Visit> INLINE void for_each_pair(Visit visit) const {
+    INLINE Strip<real, 2> largest() const {
         Run minor = row_of_pair(true), major = row_of_pair(false);
-        logits.part.for_each_place([&](auto at) { visit(at, minor.load(at), major.load(at)); });
+        Adjustment of_minor = adjustment_in_pair(true), of_major = adjustment_in_pair(false);
+        if (!keeps_order(adjustment) || !keeps_order(teachers))
+            return {largest_logit(minor, of_minor), largest_logit(major, of_major)};
+        auto [x, y] = logits.part.largest<2>({minor, major}).at;
+        return {of_minor.without_bias(x), of_major.without_bias(y)};
+    }
+
+    // Each visit is `visit(place, minor, major)`, of the segment at hand's logits and their slopes.
+    template <class Visit> INLINE void for_each_adjusted(Visit visit) const {
+        Run minor = row_of_pair(true), major = row_of_pair(false);
+        Adjustment of_minor = adjustment_in_pair(true), of_major = adjustment_in_pair(false);
+        logits.part.for_each_place([&](auto at) {
+            visit(at, of_minor.of(at, minor.load(at)), of_major.of(at, major.load(at)));
+        });
+    }
+
+    // The same, of the logits alone.
+    template <class Visit> INLINE void for_each_pair(Visit visit) const {
+        for_each_adjusted([&](auto at, auto x, auto y) { visit(at, x.logits, y.logits); });
     }
 
     INLINE void add(Totals& totals) const {
@@ -40,12 +60,15 @@ template <int Own> struct PairRow : SoftmaxRow {
     template <class Gradients> INLINE void write_each(Gradients gradients) {
         Scale scale = row_scale(job, row, sample.weight).and_then(inverse_t);
         if (scale.first == 0) return clear();
-        Run of_student = result(INPUT_GRAD), of_teacher = result(TARGET_GRAD);
+        Result of_student = result(INPUT_GRAD), of_teacher = result(TARGET_GRAD);
         logits.for_each_segment([&] {
-            for_each_pair([&](auto place, auto x, auto y) {
-                auto gradient = gradients(scale, x, y);
-                if (has(job, INPUT_GRAD)) of_student.store(place, gradient(!teacher_is_minor));
-                if (has(job, TARGET_GRAD)) of_teacher.store(place, gradient(teacher_is_minor));
+            for_each_adjusted([&](auto place, auto x, auto y) {
+                auto gradient = gradients(scale, x.logits, y.logits);
+                auto store = [&](const Result& into, const Adjustment& by, bool is_minor) {
+                    into.store(place, by.chained(gradient(is_minor), is_minor ? x : y));
+                };
+                if (has(job, INPUT_GRAD)) store(of_student, adjustment, !teacher_is_minor);
+                if (has(job, TARGET_GRAD)) store(of_teacher, teachers, teacher_is_minor);
             });
         });
     }

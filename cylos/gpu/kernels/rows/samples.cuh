@@ -7,20 +7,24 @@ struct Sample {
     bool is_bad;        // if its class id is out of range, which sets its results to NaN
 
     INLINE real factor() const { return is_bad ? real(not_a_number()) : weight; }
+
+    // A bad id is reported at that position in the target.
+    INLINE void take_label(const Job& job, Index id, Index position) {
+        if (job.has_ignored_label && id == job.ignored_label) {
+            weight = 0;
+        } else if (Bits(id) >= Bits(job.classes)) {
+            is_bad = true;
+            report(job, TARGET, position);
+        } else {
+            label = id;
+        }
+    }
 };
 
 INLINE Sample sample_at(const Job& job, Index row, bool has_ids) {
     Sample sample = {item_of<real>(job, SAMPLE_WEIGHT, row), 1, -1, false};
-    if (!has_ids || sample.weight == 0) return sample;
-    Index label = item_of<Index>(job, TARGET, row);
-    if (job.has_ignored_label && label == job.ignored_label) {
-        sample.weight = 0;
-    } else if (Bits(label) >= Bits(job.classes)) {
-        sample.is_bad = true;
-        report(job, TARGET, row * job.classes);
-    } else {
-        sample.label = label;
-    }
+    if (has_ids && sample.weight != 0)
+        sample.take_label(job, item_of<Index>(job, TARGET, row), row * job.classes);
     return sample;
 }
 

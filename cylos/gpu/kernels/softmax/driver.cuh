@@ -6,6 +6,7 @@
 //     raise(tally, rises)   adjusts its own sums in the tally, if it has any, to higher maxima
 //     measure_later()       in a second stage, returns this thread's part of the sums in `later`
 //     conclude()            returns the loss, or stores the results that are one per row
+//     conclude_ids()        has all of the row's threads store any results that are one per id
 //     write()               stores the results that have the input's shape
 //
 // Each warp measures its classes from their own max, so a stage needs only one exchange.
@@ -18,11 +19,15 @@ struct SoftmaxRow {
     KeptRow logits;
     real label_logit = 0;
     Strip<real, 1> later;
-    // An option that the kernel does not declare has the last place.
-    bool has_temperature = TEMPERATURE < OPTIONS - 1;
+    Adjustment adjustment = adjustment_of(job, row, LINEAR_BIAS, LOGIT_SCALE, SOFTCAP);
+    bool has_temperature = is_declared(TEMPERATURE);
     // This is clamped to half of the largest number, so that it stays finite times log2(e).
     real inverse_t = has_temperature ? nearest_normal(real(2 / job.options[TEMPERATURE])) / 2 : 1;
     Temperature temperature = {inverse_t};
+    // What write_in_units has write() do with its results.
+    enum { STORE, FIND_LARGEST, STORE_IN_UNITS } use = STORE;
+    mutable real largest_result = 0;
+    real per_unit = 1;
 
     INLINE SoftmaxRow(const Job& job, Index row, Index begin, Index end, bool has_ids,
                       Role output = INPUT_GRAD)
@@ -32,17 +37,56 @@ struct SoftmaxRow {
     INLINE bool is_masked() const { return sample.weight == 0; }
     INLINE bool is_read() const { return job.has_results; }  // validating ids reads no logits
     INLINE bool has_output() const { return has(job, logits.output); }
-    INLINE Strip<real, 1> largest() const { return {logits.part.largest()}; }
+    INLINE void conclude_ids() const {}
+
+    // Without a bias, only the largest number needs adjusting. If the cap's rounding puts another
+    // logit slightly higher, that one's gap is slightly negative. That does no harm, unless a low
+    // temperature magnifies it.
+    INLINE bool keeps_order(const Adjustment& by) const {
+        return !by.has_bias && !(by.cap.exists && has_temperature);
+    }
+
+    INLINE real largest_logit(Run run, const Adjustment& by) const {
+        const RowPart& part = logits.part;
+        if (keeps_order(by)) return by.without_bias(part.largest<1>({run}).at[0]);
+        real top = -infinity();
+        part.for_each_place([&](auto place) {
+            top = running_max(top, by.of(place, run.load(place)).logits);
+        });
+        return top;
+    }
+    INLINE Strip<real, 1> largest() const { return {largest_logit(logits.part.row, adjustment)}; }
 
     INLINE void read_label() {
         if (sample.label >= 0) label_logit = row_of(job, INPUT, row).at(sample.label);
     }
 
+    struct Result {
+        const SoftmaxRow& of;
+        Run run;
+
+        template <int N> INLINE void store(Place<N> place, Strip<real, N> x) const {
+            FOR_EACH(k, x) {
+                if (of.use == STORE_IN_UNITS) x.at[k] *= of.per_unit;
+                if (of.use == FIND_LARGEST && fabs(x.at[k]) < infinity())
+                    of.largest_result = fmax(of.largest_result, fabs(x.at[k]));
+            }
+            if (of.use != FIND_LARGEST) run.store(place, x);
+        }
+        INLINE void set(Index i, real x) const { store(Place<1>{i, 0}, repeated<1>(x)); }
+    };
+
     // Outside a tile, the packs follow the alignment of the output.
-    INLINE Run result(Role role) const {
+    INLINE Result result(Role role) const {
         Run run = row_of(job, role, row);
         run.is_aligned = role == logits.output && run.is_dense() && !job.is_tiled;
-        return run;
+        return {*this, run};
+    }
+
+    INLINE real store_unit(real largest_element) const {
+        real unit = power_of_two_below(nearest_normal(largest_element * real(0x1p-14)));
+        if (thread_in_item(job) == 0) *(real*)address_of(job, GRAD_UNIT, row) = unit;
+        return unit;
     }
 
     INLINE void clear() const {
@@ -93,7 +137,16 @@ template <class Row> INLINE auto measure(Row& row) {
     return row_tally(row, tally);
 }
 
-template <class Row> INLINE void whole_rows(const Job& job) {
+// Write the row's gradient in a *unit* of its own: the power of 2 that brings its largest element
+// near the top of float16's range. A first run of write() finds that element, from the row that is
+// on chip anyway. A bound from each operator's formula would have to waste most of the range.
+template <class Row> INLINE void write_in_units(Row& row) {
+    row.use = row.FIND_LARGEST, row.write();
+    real unit = row.store_unit(all_reduce_max(row.job, row.largest_result));
+    row.use = row.STORE_IN_UNITS, row.per_unit = 1 / unit, row.write();
+}
+
+template <class Row, bool HasUnits = false> INLINE void whole_rows(const Job& job) {
 #if IS_CLUSTERED
     // A block must have started before another writes into its shared memory.
     __cluster_barrier_arrive(), __cluster_barrier_wait();
@@ -101,14 +154,19 @@ template <class Row> INLINE void whole_rows(const Job& job) {
     for_each_item(job, [](const Job& job, Index item) {
         Row row(job, item, 0, job.classes);
         bool is_first = thread_in_item(job) == 0;
-        if (row.is_masked()) return row.clear(), is_first ? row.conclude() : 0;
+        if (row.is_masked()) {
+            if constexpr (HasUnits) row.store_unit(0);
+            return row.clear(), row.conclude_ids(), is_first ? row.conclude() : 0;
+        }
         if (!row.is_read()) return real(0);
         row.read_label();
         row.tally = measure(row);
         if constexpr (Row::stages > 1) row.later = all_reduce_sum(job, row.measure_later());
         // Conclude first, so that what only the loss needs does not occupy registers in write().
         real loss = is_first ? row.conclude() : 0;
-        if (row.has_output()) row.write();
+        row.conclude_ids();
+        if constexpr (HasUnits) write_in_units(row);
+        else if (row.has_output()) row.write();
         return loss;
     });
 }
@@ -159,8 +217,10 @@ template <class Row> INLINE void split_rows(const Job& job) {
             row.later = all_reduce_sum(job, merges ? rounded(sums) : row.measure_later());
             if (is_first && !merges) laters[item] = row.later;
         }
+        bool concludes = job.round == 2 * Row::stages - 1;
+        if (concludes) row.conclude_ids();
         if (!is_first || !merges) return real(0);
         wholes[item] = {row.tally, row.later, row.label_logit};
-        return job.round == 2 * Row::stages - 1 ? row.conclude() : real(0);
+        return concludes ? row.conclude() : real(0);
     });
 }
