@@ -1,7 +1,9 @@
 """Count the instructions of the CUDA kernels' hot loops, beside their budgets. Needs no GPU."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from tests.gpu import test_head_kernels
 from tests.gpu.test_budgets import BUDGETS, DTYPES, compiled
 from tests.support.cuda_on_host.driver import install
 from tests.support.cuda_on_host.libraries import cupy_on_host
@@ -9,9 +11,15 @@ from tests.support.cuda_on_host.libraries import cupy_on_host
 from . import tables
 
 
-def rows() -> Iterator[tables.Row]:
-    cupy, driver = cupy_on_host(), install()
-    driver.runs_kernels = False
+def of_heads(cupy: Any, driver: Any) -> Iterator[tables.Row]:
+    yield ["The gradient of", "Instructions", "Budget", "Special"]
+    for budget in test_head_kernels.BUDGETS:
+        case = budget.name, budget.options, budget.dtype, budget.ids
+        count = test_head_kernels.compiled(cupy, driver, *case).for_each_element
+        yield [str(budget), f"{count():.0f}", str(budget.instructions), f"{count('MUFU'):.0f}"]
+
+
+def of_losses(cupy: Any, driver: Any) -> Iterator[tables.Row]:
     yield ["Call", "Float32", "Budget", "Special", "Bfloat16", "Budget", "Special"]
     for budget in sorted(BUDGETS, key=lambda budget: budget.name):
         cells = [str(budget)]
@@ -21,5 +29,13 @@ def rows() -> Iterator[tables.Row]:
         yield cells
 
 
+def main() -> None:
+    records = tables.parser_for(__doc__).parse_args().record
+    cupy, driver = cupy_on_host(), install()
+    driver.runs_kernels = False
+    tables.show("instructions", of_losses(cupy, driver), records)
+    tables.show("instructions of heads", of_heads(cupy, driver), records)
+
+
 if __name__ == "__main__":
-    tables.show("instructions", rows(), tables.parser_for(__doc__).parse_args().record)
+    main()

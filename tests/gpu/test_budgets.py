@@ -128,15 +128,18 @@ class HotLoops(NamedTuple):
 
 
 def compiled(cupy, driver, budget, dtype):
-    """Return the hot loops of the call's largest launch."""
     driver.launches.clear()
     call(cupy, budget, dtype)
+    packs = 4 if budget.name == "multi_margin_loss" else 1  # in a round
+    return largest_launch(cupy, driver, packs * 16 / dtype.itemsize)
+
+
+def largest_launch(cupy, driver, elements):
+    """Return its hot loops."""
     main = max(reversed(driver.launches), key=lambda launch: launch.grid).kernel
     with driver.compiling() as results:
         cupy.RawKernel(main.source, main.name, ADD_PIECES.options).compile()
     machine_code = disassemble(results[0].cubin)
-    packs = 4 if budget.name == "multi_margin_loss" else 1  # in a round
-    elements = packs * 16 / dtype.itemsize
     return HotLoops(hot_loops(machine_code.text), elements, machine_code, results[0].log)
 
 

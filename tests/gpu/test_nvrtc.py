@@ -26,6 +26,10 @@ FREE = {"check": False}
 ROWS = {"axis": 1, **FREE}
 
 
+def listed(ids):
+    return type(ids)((*ids.shape, 8), int)
+
+
 # Each takes scores with the classes on axis 1, and class ids.
 OF_SOFTMAXES = {
     "cross-entropy": lambda x, ids: cylos.cross_entropy.value_and_grad(x, ids, **ROWS),
@@ -42,6 +46,13 @@ OF_SOFTMAXES = {
     "log-softmax": lambda x, _: cylos.log_softmax(x, axis=1),
     "statistics": lambda x, ids: cylos.token_statistics(x, ids, **ROWS),
     "their gradient": lambda x, ids: cylos.token_statistics.grad(x, ids, grad_entropy=1.0, **ROWS),
+    "several ids": lambda x, ids: cylos.token_statistics(x, listed(ids), softcap=30.0, **ROWS),
+    "the gradient of several": lambda x, ids: cylos.token_statistics.grad(
+        x, listed(ids), grad_log_prob=1.0, **ROWS
+    ),
+    "capped KL": lambda x, _: cylos.distillation_loss.value_and_grad(
+        x, x, softcap=30.0, teacher_softcap=50.0, **ROWS
+    ),
     "KL": lambda x, _: cylos.distillation_loss.value_and_grad(x, x, **ROWS),
     "reverse KL": lambda x, _: cylos.distillation_loss.value_and_grad(x, x, beta=1.0, **ROWS),
     "JSD": lambda x, _: cylos.distillation_loss.value_and_grad(x, x, beta=0.5, **ROWS),
@@ -77,7 +88,8 @@ CALLS = OF_SOFTMAXES | OTHERS
 # Where registers are scarcest, and each driver that test_budgets.py does not reach.
 SAMPLE = [
     *((90, "cross-entropy", shape, "bfloat16") for shape in SHAPES),
-    *((90, name, "wide", "bfloat16") for name in ("smoothed", "capped", "JSD")),
+    *((90, name, "wide", "bfloat16") for name in ("smoothed", "capped", "JSD", "capped KL")),
+    *((90, name, "wide", "bfloat16") for name in ("several ids", "the gradient of several")),
     *((90, name, "few classes", "float32") for name in OTHERS if name != "Gaussian"),
     (90, "Gaussian", "short", "float64"),
     (90, "learned probabilities", "wide", "float64"),

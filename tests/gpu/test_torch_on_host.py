@@ -140,7 +140,8 @@ def test_the_one_wait_also_leaves_out_ignored_rows(on_gpu, monkeypatch):
     *tensors, labels = make()
     heights, mm = [], torch.mm
     monkeypatch.setattr(torch, "mm", lambda a, b, out: heights.append(len(a)) or mm(a, b, out=out))
-    on_gpu(function, *tensors, labels)
+    with torch.no_grad():
+        on_gpu(function, *tensors, labels)
     assert sum(heights) == (labels != -100).sum() < len(labels)
 
 

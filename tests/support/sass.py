@@ -14,7 +14,8 @@ from importlib.metadata import files
 from typing import NamedTuple
 
 WIDE_LOAD = r"(LDG|LDS|LDGSTS)\b.*\.128"
-WORK = r"F(ADD|MUL|FMA|MNMX)|MUFU|.*\.128"
+WIDE_ACCESS = r".*\.128|STG.*\.64"  # The second stores a pack of floats as halves.
+WORK = rf"F(ADD|MUL|FMA|MNMX)|MUFU|{WIDE_ACCESS}"
 ACCESS = r"(LDG?|STG?|LDS|STS|ATOMG?|REDG?)\b"
 FLOAT64 = r"D(ADD|SETP|MUL|FMA)|[FI]2[FI].*F64|MUFU.*64"
 
@@ -47,7 +48,7 @@ class Instruction(NamedTuple):
 
     @property
     def is_off_the_way(self):
-        is_narrow = re.match(ACCESS, self.opcode) and ".128" not in self.opcode
+        is_narrow = re.match(ACCESS, self.opcode) and not re.match(WIDE_ACCESS, self.opcode)
         return self.is_certain and bool(is_narrow or self.opcode.startswith(("CALL", "BRX")))
 
 

@@ -26,7 +26,6 @@
 #define __cluster_barrier_arrive() void()
 #define __cluster_barrier_wait() host_cluster_barrier(__LINE__)
 #define __cluster_map_shared_rank host_map_shared
-#define __builtin_assume(condition) void()
 #define __ffs __builtin_ffs
 #define UNCHECKED __attribute__((no_sanitize_thread, noinline))
 

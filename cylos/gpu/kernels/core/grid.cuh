@@ -50,7 +50,7 @@ template <class Work> INLINE void for_each_slice(const Job& job, Work work) {
         Scale scale = {};
         if (exists && job.range_size && !job.has_own_scales) scale = grad_scale(job, range);
         Sum<double> sum;
-        for_each_tile(job, begin, end, [&](Job& tile, Index first, Index last) {
+        for_each_tile(job, begin, end, [&](Job& tile, Index first, Index last) INLINE_LAMBDA {
             Slice part = slice;
             if (job.is_tiled) part.begin = max(part.begin, first);
             if (job.is_tiled) part.end = max(min(part.end, last), part.begin);
@@ -67,7 +67,7 @@ template <class Work> INLINE void for_each_slice(const Job& job, Work work) {
 
 // `loss_of(job, item)` returns the item's loss to at least the first of its threads.
 template <class number = real, class Loss> INLINE void for_each_item(const Job& job, Loss loss_of) {
-    for_each_slice(job, [&](const Job& job, const Slice& slice) {
+    for_each_slice(job, [&](const Job& job, const Slice& slice) INLINE_LAMBDA {
         Sum<number> sum;
         for (Index item = slice.begin + slice.offset; item < slice.end; item += slice.step) {
             number loss = loss_of(job, item);

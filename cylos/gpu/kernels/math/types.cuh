@@ -3,6 +3,8 @@
 
 // One call that is not inlined would put the job in memory, and lose the constants in it.
 #define INLINE __device__ __forceinline__
+// The compiler inlines a lambda by itself, unless it holds most of a long kernel.
+#define INLINE_LAMBDA __attribute__((always_inline))
 
 // For each stored float type: its code, and the type that it is computed in.
 template <int Code, class Real> struct Float {

@@ -17,9 +17,10 @@ template <int Own> struct PairRow : SoftmaxRow {
     // The logits of the minor distribution, or else of the major.
     INLINE Run row_of_pair(bool is_minor) const {
         Run student = logits.part.row, teacher = logits.target();
-        Run chosen = is_minor == teacher_is_minor ? teacher : student;
-        if (!job.is_tiled) __builtin_assume(__isShared(chosen.address(logits.part.begin)));
-        return chosen;
+        if (job.is_tiled) return is_minor == teacher_is_minor ? teacher : student;
+        // With a choice between two pointers, the compiler may forget that both are shared.
+        student.data += is_minor == teacher_is_minor ? logits.target_offset() : 0;
+        return student;
     }
 
     INLINE Adjustment adjustment_in_pair(bool is_minor) const {

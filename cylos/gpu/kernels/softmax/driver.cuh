@@ -151,7 +151,7 @@ template <class Row, bool HasUnits = false> INLINE void whole_rows(const Job& jo
     // A block must have started before another writes into its shared memory.
     __cluster_barrier_arrive(), __cluster_barrier_wait();
 #endif
-    for_each_item(job, [](const Job& job, Index item) {
+    for_each_item(job, [](const Job& job, Index item) INLINE_LAMBDA {
         Row row(job, item, 0, job.classes);
         bool is_first = thread_in_item(job) == 0;
         if (row.is_masked()) {
@@ -188,7 +188,7 @@ template <class Row> INLINE void split_rows(const Job& job) {
     Whole* wholes = (Whole*)job.scratch;
     Totals* tallies = (Totals*)(wholes + rows);
     Later* laters = (Later*)tallies;
-    for_each_item(job, [&](const Job& job, Index item) {
+    for_each_item(job, [&](const Job& job, Index item) INLINE_LAMBDA {
         Index section = quotient(item, rows), begin = section * job.section_size;
         Row row(job, item - section * rows, begin, min(begin + job.section_size, job.classes));
         bool is_first = thread_in_item(job) == 0, merges = job.round % 2;

@@ -20,9 +20,10 @@ struct KeptRow {
     }
 
     // With job.keeps_target, a segment of the target is kept after that of the logits.
+    INLINE unsigned target_offset() const { return room() * sizeof(uint4); }
     INLINE Run target() const {
         if (!job.keeps_target) return row_of(job, TARGET, row);
-        return {part.row.data + room() * sizeof(uint4), sizeof(Element), ELEMENT_DTYPE, true};
+        return {part.row.data + target_offset(), sizeof(Element), ELEMENT_DTYPE, true};
     }
 
     // Call `visit()` with each of this warp's segments at hand.
