@@ -73,7 +73,12 @@ def entropy(x: Tensor, target: Tensor, label_smoothing: float = 0, **options: fl
 
 def objective(statistics: tuple[Tensor, ...]) -> Tensor:
     """A policy's loss of its tokens' log-probabilities and entropies."""
-    return -(statistics[0] + 0.01 * statistics[1]).mean()
+    return -(statistics[0].mean() + 0.01 * statistics[1].mean())
+
+
+def _of_several_ids(x: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
+    log_probs = x.log_softmax(-1)
+    return log_probs.gather(-1, ids), -(log_probs.exp() * log_probs).sum(-1)
 
 
 def _labelled(
@@ -111,6 +116,12 @@ def _rows() -> Iterator[Case]:
         lambda x, ids: objective(ports.token_statistics(x.float(), ids)),
     )
     yield _labelled((1024, 151936), BF16, *statistics)._replace(passes=3)
+    yield Case(
+        "token_statistics",
+        _label((1024, 151936), BF16, "128 ids"),
+        lambda x, ids: objective(_of_several_ids(x.float(), ids)),
+        lambda data: (data.normal(1024, 151936, dtype=BF16), data.ids(151936, 1024, 128)),
+    )._replace(passes=3)
     for classes, beta in (32000, 0.0), (151936, 0.0), (151936, 0.5):
         shape = 2**27 // classes, classes
         yield _alike("distillation_loss", ports.distillation_loss, shape, BF16, beta=beta)

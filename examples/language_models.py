@@ -1,4 +1,4 @@
-"""Four ways to train DistilGPT2 with cylos, which docs/language_models.md explains.
+"""Ways to train DistilGPT2 with cylos, which docs/language_models.md explains.
 
 Needs PyTorch, Transformers and Accelerate. The first run downloads two models, about 900 MB in all.
 A batch has `input_ids`, `attention_mask`, and `labels` that are -100 wherever nothing is learned.
@@ -93,6 +93,16 @@ def distillation_loss(student: Any, teacher: Any, batch: Batch, temperature: flo
         sample_weight=batch["labels"][:, 1:] != -100,
     )
     return temperature**2 * divergence
+
+
+def top_k_loss(hidden: Tensor, weight: Tensor, ids: Tensor, teacher_log_probs: Tensor) -> Tensor:
+    log_probs = cylos.torch.linear_token_statistics(hidden, weight, ids).log_prob
+    return (teacher_log_probs.exp() * (teacher_log_probs - log_probs)).sum(-1).mean()
+
+
+def log_prob_in_kept_set(hidden: Tensor, weight: Tensor, kept: Tensor) -> Tensor:
+    log_probs = cylos.torch.linear_token_statistics(hidden, weight, kept).log_prob
+    return log_probs[..., 0] - log_probs.masked_fill(kept == -100, -torch.inf).logsumexp(-1)
 
 
 def token_statistics(model: Any, batch: Batch) -> Any:

@@ -60,3 +60,10 @@ def test_little_is_allocated_beyond_max_memory(set_threads, dtype, ids):
     call, keywords = (input, weight, np.zeros((tokens, *ids), int)), {"max_memory": max_memory}
     keywords |= {"grad_log_prob": 1.0, "wrt": "input", "softcap": 30.0}
     assert extra_bytes(cylos.linear_token_statistics.grad, *call, **keywords) < 1.5 * max_memory
+
+
+def test_max_memory_counts_the_copy_of_probabilities(set_threads):
+    set_threads(2)
+    input, weight, target = np.zeros((200, 16)), np.zeros((20000, 16)), np.zeros((200, 20000))
+    extra = extra_bytes(cylos.linear_cross_entropy, input, weight, target, max_memory=16 << 20)
+    assert extra < 1.1 * (16 << 20)

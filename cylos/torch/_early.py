@@ -75,8 +75,14 @@ def finished(
         return {}
     if _are_readable(grad_output) and all(grads[name].dtype == dtypes[name] for name in grads):
         return scaled(grads, grad_output)
-    op = torch.ops.cylos.scaled_gradient
-    return {name: op(grad, grad_output, dtypes[name]) for name, grad in grads.items()}
+    return {name: _finished(grad, grad_output, dtypes[name]) for name, grad in grads.items()}
+
+
+def _finished(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    if grad.dtype == dtype and _are_plain(grad):
+        return _scale_into(grad, grad, factor)
+    result: Tensor = torch.ops.cylos.scaled_gradient(grad, factor, dtype)
+    return result
 
 
 def scaled(grads: Gradients, grad_output: Tensor) -> Gradients:
@@ -104,6 +110,10 @@ def _blank(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _scale_and_round(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     out = allocate(torch.empty_like(grad, dtype=dtype, device=META), grad.device)
+    return _scale_into(out, grad, factor)
+
+
+def _scale_into(out: Tensor, grad: Tensor, factor: Tensor) -> Tensor:
     run(scaling_call(grad, factor, out), caller_of(grad))
     return out
 

@@ -15,6 +15,7 @@ from benchmarks.jax_ports import UNREDUCED
 from tests.reference import LOSSES
 from tests.support.pages import run_page
 from tests.support.pickles import asymmetric
+from tests.support.products import counted_products
 
 TRANSFORMS = {
     "plain": lambda f: lambda *a: f(*(x[0, 0] for x in a)),
@@ -113,6 +114,35 @@ def test_a_linear_head_under_vmap(problem, rng):
         for f in (cylos.jax.linear_cross_entropy, plain)
     )
     assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_a_scaled_linear_loss_takes_three_products_and_is_rounded_once(rng, dtype):
+    hidden, head = (jnp.asarray(rng.standard_normal((n, 5)), dtype) for n in (6, 7))
+    keywords = {"target": np.arange(6), "denominator": 2.0**20, "logit_scale": 0.5}
+
+    def scaled(hidden, head):
+        return 2**16 * cylos.jax.linear_cross_entropy(hidden, head, **keywords)
+
+    with counted_products(6, 5, 7) as products:
+        _, found = jax.block_until_ready(jax.jit(jax.value_and_grad(scaled, (0, 1)))(hidden, head))
+    assert products.count == 3
+    wanted = cylos.linear_cross_entropy.grad(hidden, head, grad_output=2**16, **keywords)
+    for ours, theirs in zip(found, wanted, strict=False):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_several_ids_for_each_token(rng):
+    logits, ids = rng.standard_normal((3, 4, 9), np.float32), rng.integers(0, 9, (3, 4, 2))
+
+    def ours(logits, ids):
+        return cylos.jax.token_statistics(logits, ids, softcap=2.0).log_prob.prod(-1).sum()
+
+    def plain(logits, ids):
+        log_probs = jax.nn.log_softmax(2 * jnp.tanh(logits / 2))
+        return jnp.take_along_axis(log_probs, ids, -1).prod(-1).sum()
+
+    assert_close(*(jax.vmap(jax.value_and_grad(f))(logits, ids) for f in (ours, plain)))
 
 
 def test_keywords_and_a_broadcast_gradient(rng):

@@ -74,6 +74,7 @@ def run_in_chunks(
                 xp.add(array, found[name], out=array)
             else:
                 array[chunk] = found[name]
+        del own, found  # They hold a copy of any probabilities, which `max_memory` counts once.
 
     for each in learning.values():
         each.finish()

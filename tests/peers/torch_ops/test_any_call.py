@@ -119,7 +119,7 @@ def test_any_valid_call_without_a_reference_gives_the_cores_results(rng, name, d
         arguments = valid_call(name, rng, shape, np.dtype(dtype))
         if arguments.get("ignore_index", 0) is None:  # which is -100 here, as in PyTorch
             del arguments["ignore_index"]
-        if name == "linear_token_statistics":  # A wider gradient would show the products' rounding.
+        if name.startswith("linear"):  # A wider gradient would show the products' rounding.
             arguments |= {key: arguments[key].astype(dtype) for key in LEAVES & arguments.keys()}
         if "teacher_input" in arguments:  # So would a teacher that is narrower than the loss.
             arguments["teacher_input"] = arguments["teacher_input"].astype(np.float64)

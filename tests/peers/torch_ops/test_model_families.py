@@ -95,6 +95,19 @@ def test_a_fused_head_has_the_models_loss(name):
     torch.testing.assert_close(with_grads(example.fused_head_loss(model, BATCH), model), wanted)
 
 
+@pytest.mark.parametrize("name", ["gemma2", "cohere", "granite"])
+def test_the_guides_keywords_give_the_loss_of_a_model_that_caps_or_scales(name):
+    config = (model := miniature(name)).config
+    keywords = {
+        "gemma2": lambda: {"softcap": config.final_logit_softcapping},
+        "cohere": lambda: {"logit_scale": config.logit_scale},
+        "granite": lambda: {"logit_scale": 1 / config.logits_scaling},
+    }[name]()
+    hidden, labels = example.hidden_states(model, BATCH), BATCH["labels"][:, 1:]
+    loss = cylos.torch.linear_cross_entropy(hidden, model.lm_head.weight, labels, **keywords)
+    torch.testing.assert_close(with_grads(loss, model), with_grads(model(**BATCH).loss, model))
+
+
 def test_the_other_recipes_keep_a_heads_bias():
     student, teacher, counts = miniature("phi"), miniature("phi"), MASK[:, 1:] == 1
     logits, target = (model(**BATCH).logits[:, :-1][counts] for model in (student, teacher))
@@ -117,6 +130,16 @@ def test_a_head_that_is_more_than_a_product_is_refused(name):
     ]:
         with pytest.raises(ValueError, match="own logits"):
             recipe(*models, BATCH)
+
+
+def test_the_recipes_for_a_top_k_and_for_a_kept_set():
+    layer, teacher = (torch.randn(3, 4), torch.randn(9, 4)), torch.randn(3, 9).log_softmax(-1)
+    logits, (teachers, ids) = torch.nn.functional.linear(*layer), teacher.topk(9)
+    wanted = torch_ports.distillation_loss(logits, teacher, 1, 0)
+    torch.testing.assert_close(example.top_k_loss(*layer, ids, teachers), wanted)
+    kept = torch.tensor([[7, 3, -100]] * 3)
+    wanted = logits[:, [7, 3]].log_softmax(-1)[:, 0]
+    torch.testing.assert_close(example.log_prob_in_kept_set(*layer, kept), wanted)
 
 
 def test_grpo_has_no_advantage_where_all_rewards_are_equal():
