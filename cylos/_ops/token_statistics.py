@@ -1,6 +1,7 @@
 """The statistics of each token that reinforcement learning and evaluation need."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar, Unpack
 
 import numpy as np
@@ -59,10 +60,10 @@ _STATISTICS = Declaration(
 )
 
 
-def _on_gpu(plan: Plan, limits: Limits) -> list[Launch]:
+def _on_gpu(is_light: bool, plan: Plan, limits: Limits) -> list[Launch]:
     files, has_lists = ("ops/token_lists", "ops/token_statistics"), plan.dims["ids"] != 1
     row = f"TokenRow<{'argmax' in plan.views:d}, {has_lists:d}>"
-    operator = RowOperator(files, row, has_output="input_grad" in plan.views, is_light=True)
+    operator = RowOperator(files, row, has_output="input_grad" in plan.views, is_light=is_light)
     if not has_lists:
         return over_softmax(plan, limits, operator)
     # A first launch reads the lists, which is all that checking them takes.
@@ -75,15 +76,19 @@ def _on_gpu(plan: Plan, limits: Limits) -> list[Launch]:
     return [each.with_fields(lists_start=start)._replace(scratch_bytes=end) for each in launches]
 
 
-_KERNEL = Kernel(
-    "token_statistics",
-    cpu="token_statistics.run_token_statistics",
-    gpu=_on_gpu,
-    reads=[*_STATISTICS.arrays, *_STATISTICS.incoming.values(), "linear_bias"],
-    writes=["log_prob", "entropy", "lse", "argmax", "input_grad", "grad_unit"],
-    options=["temperature", *adjustment(None)],
-    dims=["ids"],
-    aliases={"logsumexp": "lse"},
+# A cap has a kernel of its own, since on a GPU it needs more registers.
+_PLAIN, _CAPPED = (
+    Kernel(
+        name,
+        cpu="token_statistics.run_token_statistics",
+        gpu=partial(_on_gpu, is_light),
+        reads=[*_STATISTICS.arrays, *_STATISTICS.incoming.values(), "linear_bias"],
+        writes=["log_prob", "entropy", "lse", "argmax", "input_grad", "grad_unit"],
+        options=["temperature", *adjustment(None)],
+        dims=["ids"],
+        aliases={"logsumexp": "lse"},
+    )
+    for name, is_light in [("token_statistics", True), ("capped_token_statistics", False)]
 )
 
 
@@ -146,4 +151,6 @@ def select_statistics(
     temperature: float, axis: int | None, ignore_index: int | None, adjusted_by: Mapping[str, float]
 ) -> Selection:
     options = {"temperature": temperature, **adjusted_by}
-    return Selection(_KERNEL, options, Settings(axis, ignore_index))
+    return Selection(
+        _CAPPED if options["softcap"] else _PLAIN, options, Settings(axis, ignore_index)
+    )

@@ -76,7 +76,7 @@ def launch(
 
 def multiplies_bfloat16() -> bool:
     """Whether `multiply_bfloat16` may be called, and is faster than a product of float32."""
-    return bool(_kernels.multiplies_bfloat16())
+    return bool(_kernels.MULTIPLIES_BFLOAT16)
 
 
 def multiply_bfloat16(a: Array, b: Array, out: Array, accumulates: bool) -> None:

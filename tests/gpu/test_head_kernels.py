@@ -46,6 +46,7 @@ BUDGETS = [
 LONGEST = [
     ("linear_cross_entropy", ADJUSTED | {"label_smoothing": 0.1}, ()),
     ("linear_token_statistics", ADJUSTED, (128,)),
+    ("linear_token_statistics", ADJUSTED | {"softcap": None}, (128,)),
     ("linear_distillation_loss", ADJUSTED | {"teacher_softcap": 50.0, "beta": 0.5}, ()),
 ]
 

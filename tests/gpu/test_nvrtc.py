@@ -102,6 +102,7 @@ SAMPLE = [
 ]
 # Without these few, it would leave a multiprocessor room for only half as many threads.
 SPILLS = {("JSD", "streamed", "float32"): 16}
+SPILLS |= {("capped KL", "streamed", half): 32 for half in ("bfloat16", "float16")}
 
 
 def pytest_generate_tests(metafunc):

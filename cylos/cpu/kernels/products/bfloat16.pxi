@@ -166,8 +166,7 @@ cdef Lines rows_of(cnp.ndarray matrix):
     )
 
 
-def multiplies_bfloat16():
-    return has_fast_pair_products()
+MULTIPLIES_BFLOAT16 = has_fast_pair_products()  # Asking is slow in a virtual machine.
 
 
 def multiply_bfloat16(a, b, cnp.ndarray out, bint accumulates, int threads):
