@@ -5,7 +5,7 @@ piece here that serves one of them.
 """
 
 import sys
-from typing import Self
+from typing import Any, ClassVar, Self
 
 # Both formats pickle some functions, and the class of the token statistics, under
 # these modules' names.
@@ -31,3 +31,15 @@ class StoredCustomLoss:
     def _namesake(self) -> Self:
         """Format 2 pickles a module's custom loss as `custom_loss(module.loss._namesake)`."""
         return self
+
+
+class StoredModule:
+    reduce_axes: int | tuple[int, ...] | None = None  # which a module of format 1 lacks
+    _added: ClassVar[dict[str, Any]]  # the keywords that cylos adds, with their defaults
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Supply any later options. On the class, they would keep a tensor from taking the name."""
+        super().__setstate__(state)  # type: ignore[misc]
+        for name, default in self._added.items():
+            if not hasattr(self, name):
+                setattr(self, name, default)

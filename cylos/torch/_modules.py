@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Unpack
 
 from torch import Tensor, fx, nn
 
+from cylos._stored import StoredModule
 from cylos.torch import _backports, _functional
 from cylos.torch._arguments import Common
 from cylos.torch._catalogue import CATALOGUE
@@ -31,7 +32,7 @@ def _call(name: str, tensors: tuple[Any, ...], options: dict[str, Any], common: 
 fx.wrap("_call")  # a symbolic trace of the module itself cannot unpack its keywords
 
 
-class _Loss(nn.Module):
+class _Loss(StoredModule, nn.Module):
     """Calls a function with the options that the constructor keeps, and no other attributes.
 
     The constructor is that of the namesake, if any, plus the keywords that the function adds.
@@ -39,7 +40,6 @@ class _Loss(nn.Module):
 
     _function: ClassVar[Callable[..., Tensor]]
     _options: ClassVar[tuple[str, ...]]
-    _added: ClassVar[dict[str, Any]]  # with their defaults
 
     def __init_subclass__(cls, function: Callable[..., Tensor] | None = None, **rest: Any) -> None:
         super().__init_subclass__(**rest)
@@ -58,8 +58,6 @@ class _Loss(nn.Module):
         ]
         added = [p for p in ours if p.kind is p.KEYWORD_ONLY and p.name not in theirs]
         cls._added = {p.name: p.default for p in added}
-        for name in cls._added.keys() - entry.tensors:  # A stored module may be older than these.
-            setattr(cls, name, cls._added[name])
         cls._options = (*(p.name for p in ours if p.name in theirs), *cls._added)
         cls.__init__ = _constructor([*theirs.values(), *added])  # type: ignore[method-assign]
         if "forward" not in vars(cls):
