@@ -22,8 +22,6 @@ from cylos.torch._memory import allocate
 from cylos.torch._operators import LIBRARY, META
 from cylos.torch._support import is_wrapper
 
-Gradients = dict[str, Tensor]  # by their arguments' names
-
 
 def is_scalar_loss(arguments: Arguments) -> bool:
     return arguments.get("reduction", "none") != "none" and arguments["reduce_axes"] is None
@@ -68,8 +66,8 @@ def _are_readable(*tensors: Tensor) -> bool:
 
 
 def finished(
-    entry: Entry, grads: Gradients, dtypes: Mapping[str, torch.dtype], grad_output: Tensor
-) -> Gradients:
+    entry: Entry, grads: dict[str, Tensor], dtypes: Mapping[str, torch.dtype], grad_output: Tensor
+) -> dict[str, Tensor]:
     """Return them scaled and in those dtypes, or none if the backward pass cannot use them."""
     if torch.is_grad_enabled() or not allow_early_gradients(entry, grad_output):
         return {}
@@ -85,7 +83,7 @@ def _finished(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return result
 
 
-def scaled(grads: Gradients, grad_output: Tensor) -> Gradients:
+def scaled(grads: dict[str, Tensor], grad_output: Tensor) -> dict[str, Tensor]:
     """Multiply the gradients in place, or return none if the backward pass cannot use them.
 
     As in the kernels, a zero stays zero whatever it is multiplied by.
@@ -94,12 +92,9 @@ def scaled(grads: Gradients, grad_output: Tensor) -> Gradients:
         return {}
     factor = grad_output.item()
     for grad in grads.values():
-        if factor == 0:
-            grad.zero_()
-        elif not math.isfinite(factor):
-            is_zero = grad == 0
-            grad.mul_(factor).masked_fill_(is_zero, 0)
-        elif factor != 1:
+        if factor == 0 or not math.isfinite(factor):
+            _scale_into(grad, grad, grad_output)
+        elif factor != 1:  # For a small gradient, this is quicker than a call of the kernel.
             grad.mul_(factor)
     return grads
 

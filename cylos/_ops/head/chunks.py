@@ -5,6 +5,7 @@ from math import prod
 
 from cylos._core.arrays.conversion import Array
 from cylos._core.library import Library
+from cylos.gpu._grid import ceil_div
 
 # Products work in tiles of up to this many rows, which a multiple of it fills.
 _TILE = 128
@@ -24,15 +25,11 @@ def chunks_of(xp: Library, is_needed: Array, count: int | None, most: int) -> It
     else:  # This is `nonzero`, without its own wait for a GPU to count.
         positions = xp.searchsorted(xp.cumsum(is_needed.reshape(-1), 0), xp.arange(1, count + 1))
     indices, rows = _unravelled(xp, positions, shape), max(len(positions), 1)
-    height = _ceil_div(rows, _ceil_div(rows, most))
-    if (in_tiles := _ceil_div(height, _TILE) * _TILE) <= most:
+    height = ceil_div(rows, ceil_div(rows, most))
+    if (in_tiles := ceil_div(height, _TILE) * _TILE) <= most:
         height = in_tiles
     for first in range(0, rows, height):
         yield tuple(index[first : first + height] for index in indices)
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _unravelled(xp: Library, positions: Array, shape: tuple[int, ...]) -> Chunk:

@@ -11,7 +11,6 @@ import numpy as np
 
 from cylos._core.arrays import dtypes
 from cylos._core.arrays.conversion import Array
-from cylos._core.arrays.views import Shape, View
 from cylos._core.calls.callers import Caller
 from cylos._core.calls.prepared import Call
 from cylos._core.planning.aligned_call import aligned_call
@@ -58,17 +57,11 @@ class Rows:
                 lengths = [
                     1 if axis is None else n for axis, n in zip(view.axes, samples, strict=False)
                 ]
-                own = self._own_length(view)
+                # A gradient for each id keeps that axis, even where it broadcasts along it.
+                own = (self.whole.aligned.own_length(view) or (1,)) if view.own_dim else ()
                 array = xp.asarray(arrays[name]).reshape((*lengths, *own))
                 found[name] = xp.broadcast_to(array, (*samples, *own))
         return {name: array[None] for name, array in found.items()}
-
-    def _own_length(self, view: View) -> Shape:
-        """Return its shape after the samples' axes, which it has only for several ids in a row."""
-        if view.own_dim is None:
-            return ()
-        dim, axis = view.own_dim
-        return (1 if axis is None else self.whole.aligned.dims[dim],)
 
     def _unmasked(self) -> Array:
         xp, query, arrays = self._xp, self.call.query, self.varying
