@@ -17,7 +17,8 @@ from cylos.torch._options import FLOAT_TYPES, Boxed, tensor_of
 from cylos.torch._private import TRACED_TYPES
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-PLAIN_TYPES = (Tensor, torch.nn.Parameter, *TRACED_TYPES)
+# Only the compiler gives a buffer a type of its own.
+PLAIN_TYPES = (Tensor, torch.nn.Parameter, torch.nn.Buffer, *TRACED_TYPES)
 
 
 class Common(TypedDict, total=False):

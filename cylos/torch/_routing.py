@@ -12,13 +12,22 @@ from cylos.torch._arguments import Common, arguments_of, requested_dtype
 from cylos.torch._catalogue import CATALOGUE, Arguments, Entry
 from cylos.torch._options import with_symbols_boxed
 from cylos.torch._support import (
+    Deferred,
     autocast_factors,
     chosen_axis,
     has_usual_shapes,
+    is_distributed,
     missing_from_pytorch,
     obstacle_among,
     overriding_subclass,
     result_dtype,
+)
+
+_SHARDABLE = (
+    "cross_entropy",
+    "linear_cross_entropy",
+    "token_statistics",
+    "linear_token_statistics",
 )
 
 for _entry in CATALOGUE.values():
@@ -31,9 +40,18 @@ def evaluate(name: str, common: Common, /, *positional: Any, **options: Any) -> 
     value = _eager.evaluate(entry, positional, options, common)
     if value is not None:
         return value
+    for given in (*positional, *options.values(), *common.values()):
+        if isinstance(given, Deferred):
+            return given.__torch_function__(evaluate, (), (name, common, *positional), options)
     own = {**dict(zip(entry.positional, positional, strict=True)), **options}
     arguments, dtype = arguments_of(entry, own, common), requested_dtype(common)
     tensors = {key: arguments[key] for key in entry.tensors if arguments[key] is not None}
+    if name in _SHARDABLE and any(map(is_distributed, tensors.values())):
+        # It is imported late, since PyTorch takes a while to import DTensor.
+        from cylos.torch._sharded.calls import evaluate_distributed
+
+        if (value := evaluate_distributed(entry, arguments, dtype)) is not None:
+            return value
     obstacle = obstacle_among(entry, tensors)
     subclass = None if obstacle else overriding_subclass(tensors)
     # What torch.jit.trace records is meant to run without Python.

@@ -36,6 +36,14 @@ _UNPROMOTED = {
 _UNPROMOTED_EXTENTS = (Extent.IDS, Extent.ID_LISTS, Extent.OWN)
 
 
+class Deferred(Tensor):
+    """Logits that are not computed yet. Their `__torch_function__` also takes `evaluate`."""
+
+
+def is_distributed(tensor: Any) -> bool:
+    return type(tensor).__name__ == "DTensor"  # by name, since importing the class is slow
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether its class runs the operators, so that its own memory may hold nothing."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -46,7 +54,7 @@ def obstacle_among(entry: Entry, tensors: dict[str, Any]) -> str | None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             return f"{name} is a {type(tensor).__name__}"
-        if found := _obstacle_in(name, tensor, tensors[entry.first], name in entry.predictions):
+        if found := obstacle_in(name, tensor, tensors[entry.first], name in entry.predictions):
             return found
         if (
             tensor.requires_grad
@@ -60,7 +68,7 @@ def obstacle_among(entry: Entry, tensors: dict[str, Any]) -> str | None:
     return None
 
 
-def _obstacle_in(name: str, tensor: Tensor, first: Tensor, must_be_float: bool) -> str | None:
+def obstacle_in(name: str, tensor: Tensor, first: Tensor, must_be_float: bool) -> str | None:
     # One meta tensor would make the operator return the others' results unwritten.
     if (tensor.is_meta and not first.is_meta) or tensor.device.type not in _DEVICES:
         return f"{name} is on {tensor.device}"
@@ -74,9 +82,16 @@ def _obstacle_in(name: str, tensor: Tensor, first: Tensor, must_be_float: bool) 
 def overriding_subclass(tensors: dict[str, Tensor]) -> str | None:
     """Describe a tensor whose class may have its own rules for PyTorch's loss, if there is one."""
     for name, tensor in tensors.items():
-        if type(tensor) not in PLAIN_TYPES and _has_own_rules(tensor):
+        if not is_plain(tensor):
             return f"{name} is a {type(tensor).__name__}"
     return None
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is a tensor that PyTorch's functions treat as they do any."""
+    if type(tensor) in PLAIN_TYPES:
+        return True
+    return isinstance(tensor, Tensor) and not _has_own_rules(tensor)
 
 
 def _has_own_rules(tensor: Tensor) -> bool:

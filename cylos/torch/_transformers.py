@@ -42,9 +42,7 @@ def causal_lm_loss(
 
     The logits are neither copied nor widened, and the loss is float32 unless they are float64.
     Unreduced, it has one value for each row of logits, which is 0 where there is no next label.
-
-    A `DTensor` of logits, as under ``loss_parallel()``, is widened and goes to PyTorch's own
-    function. Then the weights, `label_smoothing`, `z_loss`, `softcap` and `reduce_axes` raise.
+    The logits may be a `DTensor` that is sharded by class.
 
     Parameters
     ----------
@@ -96,17 +94,6 @@ def causal_lm_loss(
     ignore_index = converted("ignore_index", "int", -100 if ignore_index is None else ignore_index)
     labels, sample_weight = _of_each_row(logits, labels, shift_labels, sample_weight, ignore_index)
     dtype = torch.promote_types(logits.dtype, torch.float32) if dtype is None else dtype
-    extras: dict[str, Any] = {
-        "weight": weight,
-        "sample_weight": sample_weight,
-        "label_smoothing": label_smoothing,
-        "z_loss": z_loss,
-        "softcap": softcap,
-        "reduce_axes": reduce_axes,
-    }
-    if type(logits).__name__ == "DTensor":  # by name, since importing the class is slow
-        _refuse_beside_dtensor(extras)
-        return _of_dtensor(logits, labels, ignore_index, reduction, denominator).to(dtype)
     return cross_entropy(
         logits,
         labels,
@@ -116,7 +103,12 @@ def causal_lm_loss(
         denominator=denominator,
         check=check,
         dtype=dtype,
-        **extras,
+        weight=weight,
+        sample_weight=sample_weight,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        reduce_axes=reduce_axes,
     )
 
 
@@ -177,41 +169,3 @@ def _spread(sample_weight: Tensor, labels: Tensor) -> Tensor:
             f"expected the labels' shape, {tuple(labels.shape)}, or a leading part of it"
         )
     return moved(sample_weight, labels.device).reshape(shape).expand(labels.shape)
-
-
-def _refuse_beside_dtensor(extras: dict[str, Any]) -> None:
-    """PyTorch lacks most of these, and under loss_parallel() it fails obscurely on the others."""
-    for name, value in extras.items():
-        if value != 0 if name in ("label_smoothing", "z_loss") else value is not None:
-            raise NotImplementedError(
-                f"logits is a DTensor, whose loss takes no {name}: leave it out, "
-                "or pass logits.full_tensor()"
-            )
-
-
-def _of_dtensor(
-    logits: Tensor,
-    labels: Tensor,
-    ignore_index: int,
-    reduction: str,
-    denominator: Tensor | float | None,
-) -> Tensor:
-    """Restate the call in the terms of PyTorch's function, the only one that a DTensor knows."""
-    if denominator is not None and reduction != "mean":
-        raise ValueError(f"reduction is {reduction!r}, expected 'mean' beside a denominator")
-    classes = logits.shape[-1]
-    # Under loss_parallel(), PyTorch gives a bad label a loss of 0, with no error.
-    if ((labels != ignore_index) & ((labels < 0) | (labels >= classes))).any():
-        raise ValueError(
-            f"a label is out of range, expected a class id in [0, {classes}) "
-            f"or ignore_index, {ignore_index}"
-        )
-    loss = cross_entropy(
-        logits.reshape(-1, classes).to(torch.promote_types(logits.dtype, torch.float32)),
-        (labels if labels.is_floating_point() else labels.long()).reshape(-1),
-        ignore_index=ignore_index,
-        reduction=reduction if denominator is None else "sum",
-    )
-    if reduction == "none":
-        return loss.reshape(labels.shape)
-    return loss if denominator is None else loss / denominator
