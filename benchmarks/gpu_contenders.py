@@ -19,6 +19,7 @@ from .gpu_names import (
     CUPY,
     CUT,
     EAGER,
+    FUSED,
     LIGER,
     NO_HEAD,
     OF_LOGITS,
@@ -194,6 +195,7 @@ def _step(data: Data) -> Race:
     with torch.device(data.device):
         model = AutoModelForCausalLM.from_config(config, dtype=BF16)
     tokens = data.ids(151936, 4, 2048)
+    own_loss = model.loss_function
     labels = functional.pad(tokens[:, 1:], (0, 1), value=-100).flatten()
 
     def of_logits(loss: Callable[..., Tensor]) -> Tensor:
@@ -204,6 +206,13 @@ def _step(data: Data) -> Race:
         features = model.base_model(tokens).last_hidden_state.flatten(0, 1)
         return loss(features, model.lm_head.weight, labels)
 
+    def fused(loss: Callable[..., Tensor]) -> Tensor:
+        handle = cylos.torch.fuse_head(model)
+        try:
+            return of_logits(loss)
+        finally:
+            handle.remove()
+
     def step(forward: Callable[..., Tensor], loss: Callable[..., Tensor]) -> Sequence[Tensor]:
         value = forward(loss)
         torch.autograd.grad(value, [*model.parameters()])
@@ -213,6 +222,7 @@ def _step(data: Data) -> Race:
     heads |= _rivals(next(iter(CASES.values())), config.hidden_size, data)
     heads[NO_HEAD] = lambda features, *_: features.float().mean()
     calls = {who: partial(step, of_features, loss) for who, loss in heads.items()}
+    calls[FUSED] = partial(step, fused, own_loss)
     calls[OF_LOGITS] = partial(step, of_logits, cylos.torch.causal_lm_loss)
-    calls[EAGER] = partial(step, of_logits, model.loss_function)
+    calls[EAGER] = partial(step, of_logits, own_loss)
     return Race(calls, calls[EAGER])

@@ -6,5 +6,5 @@ COPY, STEP = "A copy of 1 GiB", "A step of Qwen2 0.5B on 4x2048 tokens"
 # The contenders.
 CUPY, TORCH, EAGER, COMPILED = "CuPy", "cylos.torch", "eager", "torch.compile"
 LIGER, CUT, PRODUCTS = "Liger-Kernel", "Cut Cross-Entropy", "products"
-OF_LOGITS, NO_HEAD = "causal_lm_loss", "no head"
-OURS = CUPY, TORCH, OF_LOGITS
+FUSED, OF_LOGITS, NO_HEAD = "fuse_head", "causal_lm_loss", "no head"
+OURS = CUPY, TORCH, FUSED, OF_LOGITS

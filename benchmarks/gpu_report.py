@@ -23,6 +23,7 @@ OF_LOSSES = {
 }
 OF_HEADS = OF_LOSSES | {"Cut Cross-Entropy": names.CUT, "Products alone": names.PRODUCTS}
 OF_STEP = {
+    "`cylos.torch.fuse_head`": names.FUSED,
     "`cylos.torch.linear_cross_entropy`": names.TORCH,
     "`cylos.torch.causal_lm_loss`": names.OF_LOGITS,
     "Transformers' own": names.EAGER,

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PrinterCallback
 
+import cylos.torch
 from examples import language_models as example
 from examples.language_models import Batch
 
@@ -26,13 +26,7 @@ from .timing import in_turns
 SEQUENCES, LENGTH, ROUNDS = 4, 256, 7
 
 
-def _logits(model: Any, batch: Batch) -> Tensor:
-    return model.lm_head(example.hidden_states(model, batch))
-
-
 def _fine_tuning(model: Any, batch: Batch, with_cylos: bool) -> float:
-    if with_cylos:
-        example.use_cylos(model)
     with TemporaryDirectory() as folder:
         settings = {"max_steps": 1, "optim": "sgd", "learning_rate": 0.01, "max_grad_norm": 0}
         trainer = example.trainer_for(model, batch, folder, **settings)
@@ -40,33 +34,35 @@ def _fine_tuning(model: Any, batch: Batch, with_cylos: bool) -> float:
         return trainer.train().training_loss
 
 
-def _frozen_head(model: Any, batch: Batch, with_cylos: bool) -> float:
-    model.lm_head.requires_grad_(False)
-    loss = example.fused_head_loss(model, batch) if with_cylos else model(**batch).loss
-    return _descend(model, loss)
+def _own_loss(model: Any, batch: Batch, with_cylos: bool, head_learns: bool) -> float:
+    model.lm_head.requires_grad_(head_learns)
+    return _descend(model, model(**batch).loss)
 
 
 def _distillation(model: Any, batch: Batch, with_cylos: bool, teacher: Callable[[], Any]) -> float:
     if with_cylos:
+        cylos.torch.fuse_head(teacher())
         return _descend(model, example.distillation_loss(model, teacher(), batch))
     counts = batch["labels"][:, 1:] != -100
     with torch.no_grad():
-        target = teacher().lm_head(example.hidden_states(teacher(), batch)[counts])
-    logits = model.lm_head(example.hidden_states(model, batch)[counts])
+        target = example.logits_of(teacher(), batch)[counts]
+    logits = example.logits_of(model, batch)[counts]
     return _descend(model, 4 * torch_ports.distillation_loss(logits, target, 2, 0.5))
 
 
 def _grpo(model: Any, batch: Batch, with_cylos: bool) -> float:
-    labels = batch["labels"][:, 1:]
+    """Each kept set is the label and the seven ids after it."""
+    labels = batch["labels"][:, 1:, None]
+    kept = ((labels + torch.arange(8)) % model.config.vocab_size).where(labels != -100, -100)
     if with_cylos:
-        tokens = example.token_statistics(model, batch)
+        log_prob, entropy = example.policy_statistics(model, batch, kept)
     else:
-        log_p = _logits(model, batch).log_softmax(-1)
-        at_label = log_p.gather(-1, labels.relu()[..., None])[..., 0]
-        tokens = SimpleNamespace(log_prob=at_label, entropy=-(log_p.exp() * log_p).sum(-1))
-    old = tokens.log_prob.detach() + torch.linspace(-0.3, 0.3, labels.shape[1])  # some are clipped
-    rewards = torch.arange(float(len(labels)))
-    return _descend(model, example.grpo_loss(tokens, old, rewards, labels != -100))
+        log_p = example.logits_of(model, batch).log_softmax(-1)
+        log_prob = log_p.gather(-1, kept.relu()).log_softmax(-1)[..., 0]
+        entropy = -(log_p.exp() * log_p).sum(-1)
+    old = log_prob.detach() + torch.linspace(-0.3, 0.3, labels.shape[1])  # some are clipped
+    rewards, counts = torch.arange(float(len(labels))), labels[..., 0] != -100
+    return _descend(model, example.grpo_loss(log_prob, entropy, old, rewards, counts))
 
 
 def _descend(model: Any, loss: Tensor) -> float:
@@ -85,10 +81,17 @@ _load_once = cache(load)
 # Each takes one step of SGD, and returns the loss.
 STEPS = {
     "`Trainer`, with two accumulation steps": _fine_tuning,
-    "A frozen head": _frozen_head,
+    "The model's own loss": partial(_own_loss, head_learns=True),
+    "The same with a frozen head": partial(_own_loss, head_learns=False),
     "Distilling GPT-2": partial(_distillation, teacher=partial(_load_once, example.TEACHER)),
     "GRPO": _grpo,
 }
+
+
+def step(name: str, model: Any, batch: Batch, with_cylos: bool) -> float:
+    if with_cylos:
+        cylos.torch.fuse_head(model)
+    return STEPS[name](model, batch, with_cylos)
 
 
 def _seconds(name: str, with_cylos: bool) -> float:
@@ -96,7 +99,7 @@ def _seconds(name: str, with_cylos: bool) -> float:
     ids = torch.randint(model.config.vocab_size, (SEQUENCES, LENGTH))
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
     start = time.perf_counter()
-    STEPS[name](model, batch, with_cylos)
+    step(name, model, batch, with_cylos)
     return time.perf_counter() - start
 
 

@@ -77,7 +77,7 @@ def summary() -> list[tables.Row]:
     in_jax = [gain for name, gain in jax.items() if math.prod(_lengths(name)) >= 25_000]
     models = {name: [*map(float, rest)] for name, *rest in tables.recorded("language models")[1:]}
     tuning, distilling = (
-        models["`Trainer`, with two accumulation steps"],
+        models["The model's own loss"],
         models["Distilling GPT-2"],
     )
     plain = re.compile(r"(binary_)?cross_entropy(_with_logits)? \S+( axis=1| b?float\d+)?")
@@ -96,7 +96,7 @@ def summary() -> list[tables.Row]:
         ],
         [
             "[A training step of DistilGPT2](docs/language_models.md#time-and-memory)",
-            f"{tuning[1] / tuning[0]:.1f} times as fast. "
+            f"{tuning[1] / tuning[0]:.1f} times as fast with `fuse_head`. "
             f"Distilling is {distilling[1] / distilling[0]:.1f} times as fast, "
             f"in {distilling[2] / distilling[3]:.0%} of the memory.",
         ],

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import cylos.torch
@@ -47,6 +48,11 @@ def trainer_for(model: Any, batch: Batch, folder: str, **settings: Any) -> Train
     return Trainer(model, arguments, train_dataset=samples)
 
 
+def fine_tune(model: Any, batch: Batch, folder: str) -> None:
+    cylos.torch.fuse_head(model, z_loss=1e-4)
+    trainer_for(model, batch, folder, max_steps=3).train()
+
+
 def use_cylos(model: Any, **options: Any) -> None:
     if hasattr(model, "get_base_model"):  # PEFT only wraps the model that computes the loss
         model = model.get_base_model()
@@ -55,39 +61,18 @@ def use_cylos(model: Any, **options: Any) -> None:
     model.loss_function = partial(cylos.torch.causal_lm_loss, **options)
 
 
-def head_of(model: Any) -> tuple[Tensor, Tensor | None]:
-    """The head's weight and bias, if the model's logits and loss depend on nothing else."""
-    head, kind = model.get_output_embeddings(), model.config.model_type
-    if kind not in ("gpt2", "llama", "mistral", "phi", "qwen2", "qwen3"):
-        raise ValueError(f"{kind} may change its logits or add to its loss: use its own logits")
-    if type(head) is not torch.nn.Linear:
-        raise ValueError("the head is adapted or quantised: use the model's own logits")
-    return head.weight, head.bias
-
-
-def hidden_states(model: Any, batch: Batch) -> Tensor:
-    """The head's input, at each position that has a next token."""
-    inputs = {name: value for name, value in batch.items() if name != "labels"}
-    return model(**inputs, output_hidden_states=True, logits_to_keep=1).hidden_states[-1][:, :-1]
-
-
-def fused_head_loss(model: Any, batch: Batch) -> Tensor:
-    weight, bias = head_of(model)
-    hidden, labels = hidden_states(model, batch), batch["labels"][:, 1:]
-    return cylos.torch.linear_cross_entropy(hidden, weight, labels, linear_bias=bias)
+def logits_of(model: Any, batch: Batch) -> Tensor:
+    """Those of each position that has a next token."""
+    return model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits[:, :-1]
 
 
 def distillation_loss(student: Any, teacher: Any, batch: Batch, temperature: float = 2) -> Tensor:
-    (weight, bias), (teacher_weight, teacher_bias) = head_of(student), head_of(teacher)
     with torch.no_grad():
-        teacher_hidden = hidden_states(teacher, batch)
-    divergence = cylos.torch.linear_distillation_loss(
-        hidden_states(student, batch),
-        weight,
-        teacher_hidden,
-        teacher_weight.detach(),
-        linear_bias=bias,
-        teacher_bias=None if teacher_bias is None else teacher_bias.detach(),
+        target = logits_of(teacher, batch)
+    divergence = cylos.torch.distillation_loss(
+        logits_of(student, batch),
+        target,
+        axis=-1,
         temperature=temperature,
         beta=0.5,
         sample_weight=batch["labels"][:, 1:] != -100,
@@ -95,43 +80,63 @@ def distillation_loss(student: Any, teacher: Any, batch: Batch, temperature: flo
     return temperature**2 * divergence
 
 
-def top_k_loss(hidden: Tensor, weight: Tensor, ids: Tensor, teacher_log_probs: Tensor) -> Tensor:
-    log_probs = cylos.torch.linear_token_statistics(hidden, weight, ids).log_prob
-    return (teacher_log_probs.exp() * (teacher_log_probs - log_probs)).sum(-1).mean()
+def top_k_loss(student: Any, batch: Batch, ids: Tensor, teacher_log_probs: Tensor) -> Tensor:
+    log_probs = logits_of(student, batch).log_softmax(-1).gather(-1, ids)
+    divergence = (teacher_log_probs.exp() * (teacher_log_probs - log_probs)).sum(-1)
+    return divergence[batch["labels"][:, 1:] != -100].mean()
 
 
-def log_prob_in_kept_set(hidden: Tensor, weight: Tensor, kept: Tensor) -> Tensor:
-    log_probs = cylos.torch.linear_token_statistics(hidden, weight, kept).log_prob
-    return log_probs[..., 0] - log_probs.masked_fill(kept == -100, -torch.inf).logsumexp(-1)
+def policy_statistics(model: Any, batch: Batch, kept: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each sampled token's log-probability within its kept set, and the whole entropy."""
+    found = cylos.torch.token_statistics(logits_of(model, batch), kept, axis=-1)
+    is_padding = (kept == -100) & (kept[..., :1] != -100)
+    of_set = found.log_prob.masked_fill(is_padding, -torch.inf).logsumexp(-1)
+    return found.log_prob[..., 0] - of_set, found.entropy
 
 
-def token_statistics(model: Any, batch: Batch) -> Any:
-    weight, bias = head_of(model)
-    hidden, labels = hidden_states(model, batch), batch["labels"][:, 1:]
-    return cylos.torch.linear_token_statistics(hidden, weight, labels, linear_bias=bias)
-
-
-def grpo_loss(tokens: Any, old_log_prob: Tensor, rewards: Tensor, counts: Tensor) -> Tensor:
+def grpo_loss(
+    log_prob: Tensor, entropy: Tensor, old_log_prob: Tensor, rewards: Tensor, counts: Tensor
+) -> Tensor:
     advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-6))[:, None]
-    ratio = (tokens.log_prob - old_log_prob).exp()
+    ratio = (log_prob - old_log_prob).exp()
     gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
-    return -(gain + 0.01 * tokens.entropy)[counts].mean()
+    return -(gain + 0.01 * entropy)[counts].mean()
+
+
+def contrastive_loss(queries: Tensor, keys: Tensor, log_scale: Tensor) -> Tensor:
+    queries, keys = normalize(queries, dim=-1), normalize(keys, dim=-1)
+    matches = torch.arange(len(queries), device=queries.device)
+    return cylos.torch.linear_cross_entropy(queries * log_scale.exp(), keys, matches)
+
+
+def kept_sets(logits: Tensor, labels: Tensor, top_p: float = 0.9, most: int = 32) -> Tensor:
+    """Stand in for a sampler: list each label, and then the others that top-p would have kept."""
+    probabilities, ids = logits.softmax(-1).topk(most)
+    is_kept = (probabilities.cumsum(-1) - probabilities < top_p) & (ids != labels[..., None])
+    kept = torch.cat([labels[..., None], ids.where(is_kept, -100)], -1)
+    return kept.where(labels[..., None] != -100, -100)
 
 
 def main() -> None:
     model, teacher = map(AutoModelForCausalLM.from_pretrained, (STUDENT, TEACHER))
+    for each in model, teacher:
+        cylos.torch.fuse_head(each)
     batch = batch_of(TEXTS)
-    tokens = token_statistics(model, batch)
-    rewards, counts = torch.arange(4.0), batch["labels"][:, 1:] != -100
+    labels = batch["labels"][:, 1:]
+    with torch.no_grad():
+        teacher_log_probs, ids = logits_of(teacher, batch).log_softmax(-1).topk(16)
+        kept = kept_sets(logits_of(model, batch), labels)
+    log_prob, entropy = policy_statistics(model, batch, kept)
     losses = {
-        "Fused head": fused_head_loss(model, batch),
+        "Next token": model(**batch).loss,
         "Distillation": distillation_loss(model, teacher, batch),
-        "GRPO": grpo_loss(tokens, tokens.log_prob.detach(), rewards, counts),
+        "From the top 16": top_k_loss(model, batch, ids, teacher_log_probs),
+        "GRPO": grpo_loss(log_prob, entropy, log_prob.detach(), torch.arange(4.0), labels != -100),
     }
-    use_cylos(model)
     with TemporaryDirectory() as folder:
-        trainer_for(model, batch, folder, max_steps=3).train()
-    losses["Fused head, after training"] = fused_head_loss(model.eval(), batch)
+        fine_tune(model, batch, folder)
+    cylos.torch.fuse_head(model)  # without the z-loss
+    losses["Next token, after training"] = model.eval()(**batch).loss
     for name, loss in losses.items():
         print(f"{name:28}{loss.item():8.4f}")
 

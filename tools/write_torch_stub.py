@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from cylos import TokenStatistics
 from cylos.torch._arguments import Common
 from cylos.torch._custom import wrap as wrap
+from cylos.torch._fusion.heads import fuse_head as fuse_head
 from cylos.torch._modules import _Loss
 from cylos.torch._transformers import causal_lm_loss as causal_lm_loss
 """

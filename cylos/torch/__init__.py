@@ -8,11 +8,14 @@ if _find_spec("torch") is None:
 from cylos.torch import _functional
 from cylos.torch._catalogue import CATALOGUE as _CATALOGUE
 from cylos.torch._custom import wrap
+from cylos.torch._fusion.heads import fuse_head
+from cylos.torch._fusion.layers import FusedLinear as FusedLinear  # for pickles
 from cylos.torch._modules import MODULES as _MODULES
 from cylos.torch._transformers import causal_lm_loss
 
 _PUBLIC = {name: getattr(_functional, name) for name in _CATALOGUE}
-_PUBLIC |= {each.__name__: each for each in (*_MODULES.values(), causal_lm_loss, wrap)}
+_PUBLIC |= {each.__name__: each for each in (*_MODULES.values(), causal_lm_loss, fuse_head, wrap)}
 globals().update(_PUBLIC)
-causal_lm_loss.__module__ = wrap.__module__ = __name__  # the name that a pickled model stores
+# This is the name that a pickled model stores.
+causal_lm_loss.__module__ = fuse_head.__module__ = wrap.__module__ = __name__
 __all__ = sorted(_PUBLIC)

@@ -2,12 +2,15 @@
 """Every private name of PyTorch's that cylos uses, and what calls do if a release lacks one."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _find(path: str) -> Any:
@@ -55,6 +58,96 @@ def is_watched() -> bool:
         or torch.overrides.has_torch_function((None,))  # which only a mode makes true
         or torch.jit.is_tracing()  # type: ignore[attr-defined]
     )
+
+
+# A fused head's stand-ins need these. If one is missing, the head returns plain logits.
+_wrapper = _find("_C:TensorBase._make_wrapper_subclass")
+without_subclasses = _find("_C:DisableTorchFunctionSubclass")
+no_torch_function = _find("_C:_disabled_torch_function_impl")
+_forbid_address = _find("_C:_set_throw_on_mutable_data_ptr")
+HAS_STAND_INS = all(
+    (_wrapper, without_subclasses, no_torch_function, _forbid_address, hasattr(Tensor, "_base"))
+)
+
+
+def is_transformed() -> bool:
+    """Whether something is active that takes only the tensors which it has made or knows of."""
+    return bool(
+        torch.compiler.is_exporting()
+        or are_transforms_active()
+        or is_in_forward_mode()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    )
+
+
+def wrapper_of(kind: type, shape: Any, strides: Any, dtype: torch.dtype, device: Any) -> Any:
+    """Return a tensor that has no memory. C++ code that asks for its address gets an error."""
+    wrapper = _wrapper(kind, shape, strides, dtype=dtype, device=device)
+    _forbid_address(wrapper)
+    return wrapper
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_being_read(tensor: Tensor) -> bool:
+    """Whether the compiler is reading Python, as it does before it traces the graph from that."""
+    return type(tensor) is _FAKE and torch.compiler.is_compiling()
+
+
+@cache
+def announce_cross_entropy_modules(kind: type, loss: Callable[..., Tensor]) -> None:
+    """Have the compiler trace `loss` for a `CrossEntropyLoss()` of such a tensor.
+
+    Where compiled code constructs that module, as BERT and T5 do, the compiler has a short cut that
+    passes over `__torch_function__`. Without this, a stand-in ends the graph there.
+    """
+    variables, name = _find("_dynamo.variables"), "_call_cross_entropy_loss"
+    classes = _find("_dynamo.variables:UserDefinedClassVariable")
+    if (short_cut := getattr(classes, name, None)) is None:
+        return
+
+    def construct(self: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+        usual = short_cut(self, tracer, args, kwargs)
+
+        def call(input: Any, target: Any) -> Any:
+            if not issubclass(input.python_type(), kind):
+                return usual.call_function(tracer, [input, target], {})
+            traced = variables.VariableTracker.build(tracer, loss)
+            return traced.call_function(tracer, [input, target, *args], kwargs)
+
+        return variables.LambdaVariable(call)
+
+    setattr(classes, name, construct)
+
+
+def compiled_only_inline(function: F) -> F:
+    """Keep the compiler from starting a new graph in it, where it has ended one at the caller."""
+    if skip := _find("_dynamo.eval_frame:skip_code"):
+        skip(function.__code__)
+    return function
+
+
+def break_graph(reason: str) -> None:
+    """Only the compiler runs this, and so has been imported."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_tracing_a_custom_function() -> bool:
+    """Whether the compiler is inside a custom `autograd.Function`. If that is not known, it is."""
+    try:
+        tracers = (
+            _find("_dynamo.symbolic_convert:InstructionTranslator").current_tx().output.tracers
+        )
+        # Where eager code has called one, forward mode is off. Otherwise only inference does that.
+        if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+            return True
+        return any("autograd" in str(tracer.source_target).lower() for tracer in tracers)
+    except AttributeError:
+        return True
 
 
 class Exported:

@@ -38,6 +38,16 @@ def masked_distillation(x, w, y, v, mask, **keywords):
     return cylos.torch.linear_distillation_loss(x, w, y, v, sample_weight=mask, **keywords)
 
 
+_FUSED = {check: torch.nn.Linear(FEATURES, CLASSES, False, "meta") for check in (True, False)}
+for _check, _layer in _FUSED.items():
+    cylos.torch.fuse_head(_layer, z_loss=0.1, check=_check)
+
+
+def by_a_fused_head(input, weight, target, check=True):
+    logits = torch.func.functional_call(_FUSED[check], {"weight": weight}, input)
+    return torch.nn.functional.cross_entropy(3 * torch.tanh(logits / 3), target)
+
+
 def _linear(dtype):
     return *layer(dtype), labels(ROWS)
 
@@ -88,6 +98,7 @@ CALLS = {
     "labels": (cylos.torch.cross_entropy, partial(_logits, ROWS)),
     "unreduced": (partial(cylos.torch.cross_entropy, reduction="none"), partial(_logits, ROWS)),
     "causal_lm_loss": (cylos.torch.causal_lm_loss, partial(_logits, 2, 9)),
+    "fuse_head": (by_a_fused_head, partial(_linear, torch.float32)),
     "ctc_loss": (cylos.torch.ctc_loss, _sequences),
     "dice_loss": (cylos.torch.dice_loss, partial(sample, "cross_entropy", (300, 4))),
     "token_statistics": (of_statistics(cylos.torch.token_statistics), partial(_logits, ROWS)),

@@ -9,6 +9,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 
 from benchmarks import language_models
 from examples import language_models as example
+from examples import sharded_head
 from tests.support.pages import code_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # the compiler's imports
@@ -38,14 +39,12 @@ def test_a_step_is_the_same_without_cylos(models, name, passes):
             parameter.register_post_accumulate_grad_hook(
                 lambda parameter, key=key: grads.update({key: parameter.grad.clone()})
             )
-        return language_models.STEPS[name](
-            model, example.batch_of(example.TEXTS), with_cylos
-        ), grads
+        return language_models.step(name, model, example.batch_of(example.TEXTS), with_cylos), grads
 
     wanted_loss, wanted = step(False)
     assert passes == []
     loss, grads = step(True)
-    assert passes or name == "GRPO"
+    assert passes
     # The error is mostly PyTorch's, which sums a row's terms in float32.
     assert loss == pytest.approx(wanted_loss, rel=1e-4)
     assert grads.keys() == wanted.keys() != set()
@@ -55,13 +54,13 @@ def test_a_step_is_the_same_without_cylos(models, name, passes):
 
 def test_the_example_runs_and_learns(models, capsys):
     example.main()
-    before, divergence, _, after = capsys.readouterr().out.splitlines()[-4:]
+    before, divergence, _, _, after = capsys.readouterr().out.splitlines()[-5:]
     assert float(after.split()[-1]) < float(before.split()[-1])
     assert float(divergence.split()[-1]) > 0
 
 
 def test_the_guide_quotes_the_example():
-    source = Path(example.__file__).read_text()
+    source = "".join(Path(each.__file__).read_text() for each in (example, sharded_head))
     for block in code_blocks("language_models.md"):
         is_quoted = block in source or textwrap.indent(block, " " * 4) in source
         assert is_quoted or block.startswith(">>>"), block

@@ -1,21 +1,24 @@
-"""On each family of models, the guide's recipes give the model's own loss, or refuse it."""
+"""On each family of models, the guide's recipes give what plain PyTorch does."""
 
 import copy
 
 import peft
 import pytest
 import torch
+from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import cylos.torch
 from benchmarks import torch_ports
 from examples import language_models as example
+from tests.peers.torch_ops.fusion.support import counted_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # the compiler's imports
 
 IDS = torch.arange(24).reshape(4, 6) * 5 % 13
 MASK = (torch.arange(6) < torch.tensor([[6], [3], [5], [6]])).long()
 BATCH = {"input_ids": IDS, "attention_mask": MASK, "labels": IDS.where(MASK == 1, -100)}
+COUNTS = MASK[:, 1:] == 1
 
 SETTINGS = {
     "gemma2": {"final_logit_softcapping": 1.0},
@@ -28,8 +31,7 @@ ADAPTERS = {
     "lora_head": lambda: peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["lm_head"]),
     "prefix": lambda: peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
 }
-FUSED = ["gpt2", "llama", "mistral", "phi", "qwen2", "qwen3", "lora", "prefix"]
-REFUSED = ["gemma2", "cohere", "granite", "mixtral", "lora_head"]
+FAMILIES = ["gpt2", "llama", "phi", "gemma2", "cohere", "granite", "mixtral", *ADAPTERS]
 
 
 def miniature(name):
@@ -55,7 +57,7 @@ def with_grads(loss, model):
     return loss, torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
 
 
-@pytest.mark.parametrize("name", FUSED + REFUSED)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_use_cylos_keeps_the_models_loss(name, passes):
     model = miniature(name)
     wanted = with_grads(model(**BATCH).loss, model)
@@ -88,61 +90,69 @@ def test_as_compute_loss_func_it_does_not_drop_the_routers_loss():
         cylos.torch.causal_lm_loss(miniature("mixtral")(IDS), IDS)
 
 
-@pytest.mark.parametrize("name", FUSED)
-def test_a_fused_head_has_the_models_loss(name):
-    model = miniature(name)
-    wanted = with_grads(model(**BATCH).loss, model)
-    torch.testing.assert_close(with_grads(example.fused_head_loss(model, BATCH), model), wanted)
+def check_recipe(model, recipe, plain):
+    """`recipe` must give what `plain` does before the head is fused, and make no logits."""
+    wanted = with_grads(plain(example.logits_of(model, BATCH)), model)
+    cylos.torch.fuse_head(model)
+    with counted_logits(13) as logits:
+        found = with_grads(recipe(), model)
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
+    assert logits.count == 0
 
 
-@pytest.mark.parametrize("name", ["gemma2", "cohere", "granite"])
-def test_the_guides_keywords_give_the_loss_of_a_model_that_caps_or_scales(name):
-    config = (model := miniature(name)).config
-    keywords = {
-        "gemma2": lambda: {"softcap": config.final_logit_softcapping},
-        "cohere": lambda: {"logit_scale": config.logit_scale},
-        "granite": lambda: {"logit_scale": 1 / config.logits_scaling},
-    }[name]()
-    hidden, labels = example.hidden_states(model, BATCH), BATCH["labels"][:, 1:]
-    loss = cylos.torch.linear_cross_entropy(hidden, model.lm_head.weight, labels, **keywords)
-    torch.testing.assert_close(with_grads(loss, model), with_grads(model(**BATCH).loss, model))
-
-
-def test_the_other_recipes_keep_a_heads_bias():
-    student, teacher, counts = miniature("phi"), miniature("phi"), MASK[:, 1:] == 1
-    logits, target = (model(**BATCH).logits[:, :-1][counts] for model in (student, teacher))
-    wanted = -torch.nn.functional.cross_entropy(logits, IDS[:, 1:][counts], reduction="none")
-    torch.testing.assert_close(example.token_statistics(student, BATCH).log_prob[counts], wanted)
-    torch.testing.assert_close(
-        with_grads(example.distillation_loss(student, teacher, BATCH), student),
-        with_grads(4 * torch_ports.distillation_loss(logits, target.detach(), 2, 0.5), student),
+@pytest.mark.parametrize("name", FAMILIES)
+def test_distillation(name):
+    student, teacher = miniature(name), miniature("gemma2")
+    target = example.logits_of(teacher, BATCH).detach()
+    cylos.torch.fuse_head(teacher)
+    check_recipe(
+        student,
+        lambda: example.distillation_loss(student, teacher, BATCH),
+        lambda logits: 4 * torch_ports.distillation_loss(logits[COUNTS], target[COUNTS], 2, 0.5),
     )
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_a_head_that_is_more_than_a_product_is_refused(name):
-    model, plain = miniature(name), miniature("llama")
-    for recipe, *models in [
-        (example.fused_head_loss, model),
-        (example.token_statistics, model),
-        (example.distillation_loss, model, plain),
-        (example.distillation_loss, plain, model),
-    ]:
-        with pytest.raises(ValueError, match="own logits"):
-            recipe(*models, BATCH)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_distillation_from_a_top_k(name):
+    def plain(logits):
+        target = torch.zeros_like(logits).scatter(-1, ids, teachers.exp())
+        return functional.kl_div(
+            logits.log_softmax(-1)[COUNTS], target[COUNTS], reduction="batchmean"
+        )
+
+    model, (teachers, ids) = miniature(name), torch.randn(4, 5, 13).log_softmax(-1).topk(3)
+    check_recipe(model, lambda: example.top_k_loss(model, BATCH, ids, teachers), plain)
 
 
-def test_the_recipes_for_a_top_k_and_for_a_kept_set():
-    layer, teacher = (torch.randn(3, 4), torch.randn(9, 4)), torch.randn(3, 9).log_softmax(-1)
-    logits, (teachers, ids) = torch.nn.functional.linear(*layer), teacher.topk(9)
-    wanted = torch_ports.distillation_loss(logits, teacher, 1, 0)
-    torch.testing.assert_close(example.top_k_loss(*layer, ids, teachers), wanted)
-    kept = torch.tensor([[7, 3, -100]] * 3)
-    wanted = logits[:, [7, 3]].log_softmax(-1)[:, 0]
-    torch.testing.assert_close(example.log_prob_in_kept_set(*layer, kept), wanted)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_grpo_with_a_top_p_set(name):
+    def plain(logits):
+        is_kept = (kept[..., None] == torch.arange(13)).any(-2) | ~COUNTS[..., None]
+        sampler = torch.distributions.Categorical(logits=logits.masked_fill(~is_kept, -torch.inf))
+        entropy = torch.distributions.Categorical(logits=logits).entropy()
+        return example.grpo_loss(sampler.log_prob(IDS[:, 1:]), entropy, *rest)
+
+    model, rest = miniature(name), (-2 * torch.rand(4, 5), torch.rand(4), COUNTS)
+    kept = example.kept_sets(3 * torch.randn(4, 5, 13), BATCH["labels"][:, 1:], most=6)
+    assert (kept[COUNTS] == -100).any()
+    check_recipe(
+        model,
+        lambda: example.grpo_loss(*example.policy_statistics(model, BATCH, kept), *rest),
+        plain,
+    )
 
 
 def test_grpo_has_no_advantage_where_all_rewards_are_equal():
-    tokens, counts = example.token_statistics(miniature("llama"), BATCH), MASK[:, 1:] == 1
-    loss = example.grpo_loss(tokens, tokens.log_prob.detach(), torch.ones(4), counts)
-    torch.testing.assert_close(loss, -0.01 * tokens.entropy[counts].mean())
+    log_prob, entropy = torch.rand(2, 4, 5)
+    loss = example.grpo_loss(log_prob, entropy, log_prob, torch.ones(4), COUNTS)
+    torch.testing.assert_close(loss, -0.01 * entropy[COUNTS].mean())
+
+
+def test_in_batch_negatives_with_a_learned_temperature():
+    tensors = [
+        t.requires_grad_() for t in (torch.randn(5, 3), torch.randn(8, 3), torch.tensor(2.0))
+    ]
+    queries, keys, log_scale = tensors
+    logits = torch.cosine_similarity(queries[:, None], keys, dim=-1) * log_scale.exp()
+    losses = example.contrastive_loss(*tensors), functional.cross_entropy(logits, torch.arange(5))
+    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, tensors)) for loss in losses))
