@@ -30,7 +30,7 @@ html_math_renderer = "mathml"
 CONTENTS = {
     "Start": ["install", "tutorial"],
     "Guides": [
-        *("training_loops", "language_models", "torch", "jax", "boosting"),
+        *("training_loops", "language_models", "fuse_head", "torch", "jax", "boosting"),
         *("dask", "gpu", "custom", "porting"),
     ],
     "Reference": [

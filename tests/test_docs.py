@@ -25,7 +25,9 @@ def test_examples(name):
 
 @pytest.mark.parametrize("name", sorted(PAGES.keys() - SCRIPTS))
 def test_no_example_goes_unrun(name):
-    assert [block for block in code_blocks(name) if not block.startswith(">>>")] == []
+    """tests/peers runs the README's lines for PyTorch."""
+    scripts = [block for block in code_blocks(name) if not block.startswith(">>>")]
+    assert len(scripts) == (name == "README.md")
 
 
 def test_the_demo_reaches_scikit_learns_optimum(capsys):

@@ -111,7 +111,9 @@ def saveable(tensor: Tensor) -> Tensor:
 
 
 def _refuse(what: str) -> NoReturn:
-    raise NotImplementedError(f"cylos.torch has no {what}: use PyTorch's own loss for them")
+    raise NotImplementedError(
+        f"cylos.torch has no {what}: use PyTorch's own loss for them, without fuse_head"
+    )
 
 
 class _ReverseOnly(_private.Node):

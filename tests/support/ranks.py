@@ -20,6 +20,7 @@ def _as_rank(rank, ranks, store, checks):
     distributed.destroy_process_group()
 
 
-def on_ranks(ranks, folder, *checks):
-    """Each is called with its rank and their number. They share processes, which start slowly."""
+def on_ranks(ranks, folder, module):
+    """Call each `check_` function with its rank and their number, in one set of processes."""
+    checks = [check for name, check in module.items() if name.startswith("check_")]
     torch.multiprocessing.spawn(_as_rank, (ranks, f"file://{folder}/store", checks), ranks)

@@ -13,6 +13,7 @@ from cylos.torch import _private
 from cylos.torch._fusion.following import IN_PLACE, RULES, usable, written
 from cylos.torch._fusion.losses import OF_CYLOS, OF_PYTORCH, can_serve
 from cylos.torch._fusion.stand_ins import (
+    Layout,
     StandIn,
     is_adopted,
     link,
@@ -24,14 +25,18 @@ from cylos.torch._fusion.stand_ins import (
 from cylos.torch._fusion.values import Operation
 from cylos.torch._routing import evaluate
 
-# A stand-in has the layout of its logits, so it answers these methods, and all other attributes.
+# A stand-in has the layout of its logits, until a method such as `squeeze_` changes theirs.
+_OF_LAYOUT = {
+    *("shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__", "stride"),
+    *("dtype", "element_size", "is_floating_point", "is_complex", "is_contiguous"),
+}
 _OWN_METHODS = {
-    *("size", "dim", "ndimension", "numel", "nelement", "__len__", "stride", "storage_offset"),
-    *("element_size", "is_floating_point", "is_complex", "is_contiguous", "get_device"),
-    *("is_conj", "is_neg", "is_inference", "_is_view", "__hash__", "requires_grad_"),
+    *("storage_offset", "get_device", "is_conj", "is_neg", "is_inference", "_is_view"),
+    *("__hash__", "requires_grad_"),
 }
 _ATTRIBUTES_OF_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
 _PYTORCHS_MODULES = {"torch", "torch._tensor", "torch.nn.functional", "torch.autograd"}
+_HOOKING = {"register_hook", "retain_grad"}
 _COMMUTING = {"mul", "add"}
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # which PyTorch takes too
 
@@ -75,8 +80,18 @@ def _route(
         any(map(is_adopted, stand_ins)) or _private.is_tracing_a_custom_function()
     ):
         _private.break_graph("a custom autograd.Function takes a fused head's logits")
+    if any(each.logits.outcome.is_captured for each in stand_ins):
+        _require_capture()
     found = None if is_attribute else _without_values(function, name, args, kwargs)
     return _with_values(function, name, args, kwargs) if found is None else found
+
+
+def _require_capture() -> None:
+    if not torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "a fused head's logits from a CUDA graph are read outside of it, where a replay would "
+            "not update them: have the captured code return logits.data"
+        )
 
 
 def _plain_if_row(stand_in: StandIn) -> Tensor:
@@ -86,13 +101,15 @@ def _plain_if_row(stand_in: StandIn) -> Tensor:
 
 
 def _is_own(name: str, is_attribute: bool, stand_in: StandIn) -> bool:
-    if name in ("grad", "retains_grad"):  # `retain_grad` is passed on to the values.
-        return is_adopted(stand_in) or not stand_in.logits.values.tensor
-    if name in ("register_hook", "retain_grad"):
+    """Whether the stand-in itself can answer, as it can for most attributes."""
+    has_values = bool(stand_in.logits.values.tensor)
+    if name in _OF_LAYOUT:
+        return not has_values
+    if name in ("grad", "retains_grad"):
+        return not has_values or is_adopted(stand_in)
+    if name in _HOOKING:
         return is_adopted(stand_in)
-    if is_attribute:
-        return name not in _ATTRIBUTES_OF_VALUES
-    return name in _OWN_METHODS
+    return name not in _ATTRIBUTES_OF_VALUES if is_attribute else name in _OWN_METHODS
 
 
 def _without_values(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -111,6 +128,10 @@ def _without_values(function: Any, name: str, args: Sequence[Any], kwargs: dict[
     if name in OF_PYTORCH and can_serve(logits, name):
         keywords = {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
         return OF_PYTORCH[name](logits, *args[1:], **keywords)
+    if name == "detach_":
+        with _private.without_subclasses():
+            args[0].detach_().logits = RULES["detach"](logits, operation)
+        return args[0]
     if name in IN_PLACE and logits is args[0].logits:
         found = written(logits, IN_PLACE[name], operation)
         if found is None:
@@ -137,35 +158,45 @@ def _is_fsdps(hook: Any) -> bool:
 
 
 def _with_values(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    name = args[0] if function is evaluate else name
-    cause, is_traced = f"{name} needs the whole logits", torch.compiler.is_dynamo_compiling()
-    if not is_traced:
-        for stand_in in stand_ins_in(_differentiated(name, args, kwargs)):
-            _require_whole_gradient(stand_in)
+    cause = f"{args[0] if function is evaluate else name} needs the whole logits"
+    if torch.compiler.is_dynamo_compiling():
+        args, kwargs = replaced((args, kwargs), lambda stand_in: values_of(stand_in, cause))
+        return function(*args, **kwargs)
+    differentiated = stand_ins_in(_differentiated(name, args, kwargs))
+    if differentiated and all(map(is_adopted, differentiated)):
+        with _private.without_subclasses():  # Each is the very node that the gradient is by.
+            return function(*args, **kwargs)
+    for stand_in in differentiated:
+        _require_whole_gradient(stand_in)
     used: list[tuple[StandIn, Tensor, Any]] = []
 
     def values(stand_in: StandIn) -> Tensor:
         exposed = values_of(stand_in, cause)
-        if not is_traced:
-            used.append((stand_in, exposed, exposed.grad_fn))
+        used.append((stand_in, exposed, exposed.grad_fn))
         return exposed
 
     result = function(*replaced(args, values), **replaced(kwargs, values))
     for stand_in, exposed, node in used:
-        if exposed.grad_fn is not node or name in ("register_hook", "retain_grad"):
+        if isinstance(result, Tensor) and node is None:  # as when a frozen head gets a learned term
+            stand_in.logits.outcome.watch(result, cause)
+        if Layout.of(exposed) != stand_in.logits.layout:
+            continue
+        if exposed.grad_fn is not node or name in _HOOKING:
             link(stand_in, exposed)
+        if result is exposed and name.endswith("_"):  # An operation in place returns its operand.
+            result = stand_in
     return result
 
 
 def _differentiated(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Return the arguments whose own gradients a function asks for."""
-    if name in ("register_hook", "retain_grad"):
+    if name == "retain_grad" or (name == "register_hook" and not _is_fsdps(*args[1:], **kwargs)):
         return args[0]
     return args[1:2] if name == "grad" else kwargs.get("inputs") if name == "backward" else None
 
 
 def _require_whole_gradient(stand_in: StandIn) -> None:
-    if stand_in.logits.outcome.is_bypassed:
+    if stand_in.logits.values.memory.is_bypassed:
         raise RuntimeError(
             "a fused head's logits have no gradient of their own once they have been used: "
             "call their retain_grad() or register_hook() first, or remove fuse_head's handle"

@@ -22,11 +22,15 @@ Rule = Callable[[Logits, Operation], Logits | None]
 
 
 def usable(stand_in: Any) -> Logits | None:
-    """Return a stand-in's logits as the present mode sees them, if their form still holds."""
-    if not isinstance(stand_in, StandIn) or is_adopted(stand_in):
+    """Return a stand-in's logits as the present mode sees them, unless it is done with.
+
+    Once the values are exposed, the form tells only of their axes. They are then followed further
+    only if a cross-entropy of them would need the head's options.
+    """
+    if not isinstance(stand_in, StandIn) or is_adopted(stand_in) or _private.is_transformed():
         return None
-    logits = stand_in.logits
-    if logits.values.is_exposed():
+    logits: Logits = stand_in.logits
+    if logits.values.is_exposed() and not logits.outcome.settings.changes_loss():
         return None
     return _detach(logits) if logits.form.learned() and not torch.is_grad_enabled() else logits
 
@@ -37,13 +41,12 @@ def _derived(
     if form is None:
         return None
     values = logits.values.viewed(operation) if is_view else logits.values.copied(operation)
-    if form.learned():
-        logits.outcome.is_bypassed = True
+    if form.learned() and not is_view:
+        logits.values.memory.is_bypassed = True
     return Logits(form, Layout.of(blank), values, logits.outcome)
 
 
 def _elementwise(logits: Logits, form: Form | None, operation: Operation) -> Logits | None:
-    """The blank of the logits stands for any other stand-in too, which has their shape."""
     return _derived(logits, form, operation, torch.empty_like(logits.layout.blank()))
 
 
@@ -158,12 +161,18 @@ def _operand(operation: Operation) -> Any:
 
 
 def _scale(logits: Logits, operation: Operation, divides: bool = False) -> Logits | None:
-    factor = _operand(operation)
+    factor = number = _operand(operation)
     if _is_plain_float(factor, logits) and factor.ndim == 0:
-        factor = factor.clone()
-    elif not isinstance(factor, Real | torch.SymFloat) or factor == 0:
+        factor = number = factor.clone()
+        if factor.is_cpu and not (factor.requires_grad or torch.compiler.is_compiling()):
+            number = factor.item()  # which the kernels apply without rounding the input
+    elif isinstance(factor, Real | torch.SymFloat):
+        number = float(factor)
+    else:
         return None
-    form = logits.form.times(1 / factor if divides else factor)
+    if not isinstance(number, Tensor) and number == 0:
+        return None
+    form = logits.form.times(1 / number if divides else number)
     return _elementwise(logits, form, Operation(torch.div if divides else torch.mul, (factor,), {}))
 
 
@@ -179,7 +188,7 @@ def _negate(logits: Logits, operation: Operation) -> Logits | None:
 
 def _tanh(logits: Logits, operation: Operation) -> Logits | None:
     form = logits.form
-    return _elementwise(logits, form._replace(cap=1.0) if form.is_linear() else None, operation)
+    return _elementwise(logits, form.tanh() if form.is_linear() else None, operation)
 
 
 def _add(logits: Logits, operation: Operation) -> Logits | None:
@@ -191,6 +200,9 @@ def _add(logits: Logits, operation: Operation) -> Logits | None:
     if other is not None:
         if not other.form.is_linear() or other.form.axis != -1 or term.shape != layout.shape:
             return None
+        if other.outcome.settings is not logits.outcome.settings or other.values.is_exposed():
+            return None
+        other.values.memory.is_bypassed = True
         form, dtype, term = form.plus(other.form), term.dtype, other.values.recipe()
     elif _is_plain_float(term, logits) and 0 < term.ndim <= len(layout.shape):
         if term.numel() != layout.shape[-1] or term.shape[-1] != layout.shape[-1]:
@@ -233,7 +245,8 @@ def result_dtype(logits: Logits, function: Callable[[Tensor], Tensor]) -> torch.
 
 def written(logits: Logits, rule: Rule, operation: Operation) -> Logits | None:
     """Follow an operation in place. A view would have to see it, so there must be none."""
-    found = None if logits.values.memory.has_views else rule(logits, operation)
+    is_alone = not (logits.values.memory.has_views or logits.values.is_exposed())
+    found = rule(logits, operation) if is_alone else None
     if found is None or found.layout.dtype == logits.layout.dtype:
         return found
     return _convert(found, Operation(Tensor.to, (logits.layout.dtype,), {}))

@@ -28,6 +28,9 @@ class Form(NamedTuple):
     def learned(self) -> list[Tensor]:
         return [each for each in self.tensors() if each is not None and each.requires_grad]
 
+    def options(self) -> tuple[float, float | None, int, int]:
+        return self.scale, self.cap, self.sign, self.axis
+
     def keywords(self) -> dict[str, Any]:
         return {"linear_bias": self.bias, "logit_scale": self.scale, "softcap": self.cap}
 
@@ -37,6 +40,11 @@ class Form(NamedTuple):
     def detached(self) -> "Form":
         bias = None if self.bias is None else self.bias.detach()
         return self._replace(input=self.input.detach(), weight=self.weight.detach(), bias=bias)
+
+    def emptied(self) -> "Form":
+        """Return one of the same shapes that holds no memory, for logits that exist."""
+        input, weight = (each.detach().new_zeros(()).expand(each.shape) for each in self[:2])
+        return self._replace(input=input, weight=weight, bias=None)
 
     def of_classes(self, classes: slice) -> "Form":
         bias = None if self.bias is None else self.bias[classes]
@@ -48,9 +56,21 @@ class Form(NamedTuple):
             return self._replace(scale=self.scale * factor, cap=cap)
         if not self.is_linear():
             return None
-        # The kernels take only a positive number, so any other factor goes into the tensors.
+        # The kernels take only a positive number, so a sign or a tensor goes into the tensors.
+        if not isinstance(factor, Tensor):
+            return self._folded(-1.0).times(-factor) if factor < 0 else None
+        return (
+            None if self.input.dtype == torch.float16 else self._folded(factor)
+        )  # lest it overflow
+
+    def _folded(self, factor: float | Tensor) -> "Form":
         bias = None if self.bias is None else _wide(self.bias) * factor
         return self._replace(input=self.input * factor, bias=bias)
+
+    def tanh(self) -> "Form":
+        """The kernels' cap keeps a logit of -inf masked, whereas its tanh is -1."""
+        bias = None if self.bias is None else _wide(self.bias).clamp(min=-1e30)
+        return self._replace(bias=bias, cap=1.0)
 
     def plus_bias(self, bias: Tensor) -> "Form":
         bias = _wide(bias) / self.scale

@@ -21,6 +21,7 @@ class FusedHead:
         """Make the head return plain logits again."""
         for layer in self._layers:
             restore(layer)
+        self._layers = []
 
 
 def fuse_head(

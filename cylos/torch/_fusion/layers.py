@@ -94,6 +94,8 @@ def _logits_of(input: Tensor, weight: Tensor, bias: Tensor | None, outcome: Outc
     input, weight, bias = _copied(input), _copied(weight), None if bias is None else _copied(bias)
     if not _is_usual(input, weight, bias):
         return functional.linear(input, weight, bias)
+    if input.is_cuda and not torch.compiler.is_compiling():
+        outcome.is_captured = torch.cuda.is_current_stream_capturing()
     blank = torch.empty((*input.shape[:-1], weight.shape[0]), dtype=input.dtype, device="meta")
     values = Values.of(Recipe(Operation(functional.linear, (weight, bias), {}), input))
     return stand_in_for(Logits(Form(input, weight, bias), Layout.of(blank), values, outcome))
@@ -109,8 +111,7 @@ def _of_decoding_step(
     logits = functional.linear(input, weight, bias)
     if not outcome.settings.changes_loss():
         return logits
-    outcome.has_logits = True
-    form, values = Form(input, weight, bias).detached(), Values.of(Recipe(None, logits))
+    form, values = Form(input, weight, bias).emptied(), Values.at(logits)
     return stand_in_for(Logits(form, Layout.of(logits), values, outcome))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cylos._ops.token_statistics import TokenStatistics
 from cylos.torch import _functional
 from cylos.torch._arguments import Common
 from cylos.torch._fusion.following import is_class_axis, result_dtype, usable
@@ -24,7 +25,7 @@ _WITHOUT_OPTIONS = "it came from {}, as it does with Trainer's label_smoothing_f
 
 def can_serve(logits: Logits, name: str) -> bool:
     """Logits that exist already serve any use better, but for one that takes the head's options."""
-    return not logits.outcome.has_logits or name == "cross_entropy"
+    return not logits.values.is_exposed() or name == "cross_entropy"
 
 
 def _linear(name: str, logits: Logits, common: Any, *others: Tensor, **options: Any) -> Any:
@@ -35,7 +36,7 @@ def _linear(name: str, logits: Logits, common: Any, *others: Tensor, **options: 
     with torch.autocast(form.input.device.type, enabled=False):
         found = evaluate(name, common, form.input, form.weight, *others, **options)
     if form.learned():
-        outcome.is_fused = outcome.is_bypassed = True
+        outcome.is_fused = logits.values.memory.is_bypassed = True
     return found
 
 
@@ -84,7 +85,7 @@ def _cross_entropy(
     softcap: float | None = None,
     **options: Any,
 ) -> Tensor | None:
-    """cylos's own function."""
+    """It has the keywords of cylos's function, and adds the head's options to them."""
     capped, weight = _capped(logits, softcap), options.get("weight")
     if capped is None or logits.form.sign or not _has_classes_on(logits, axis, 1):
         return None
@@ -97,9 +98,9 @@ def _cross_entropy(
         "label_smoothing", label_smoothing, settings.label_smoothing
     )
     options["z_loss"] = _option("z_loss", z_loss, settings.z_loss)
-    if outcome.has_logits:
+    if logits.values.is_exposed():
         options |= {"axis": form.axis, "softcap": softcap}
-        return evaluate("cross_entropy", common, logits.values.recipe().result(), target, **options)
+        return evaluate("cross_entropy", common, logits.values.exposed(), target, **options)
     if target.shape == logits.layout.shape and target.is_floating_point():
         target = target.movedim(form.axis, -1)
     elif target.shape != form.input.shape[:-1]:
@@ -160,7 +161,9 @@ def _token_statistics(
     capped = _capped(logits, softcap)
     if capped is None or logits.form.sign or not _has_classes_on(logits, axis):
         return None
-    return _statistics(capped, "token_statistics", common, target, **options)
+    found = _statistics(capped, "token_statistics", common, target, **options)
+    dtype = torch.promote_types(logits.layout.dtype, torch.float32)
+    return TokenStatistics._make([*(each.to(dtype) for each in found[:3]), found.argmax])
 
 
 def _distillation_loss(
@@ -180,7 +183,7 @@ def _distillation_loss(
         return None
     if any(each.form.sign or each.form.axis != -1 for each in (student, teacher)):
         return None
-    if teacher.outcome.has_logits or not _has_classes_on(logits, axis):
+    if teacher.values.is_exposed() or not _has_classes_on(logits, axis):
         return None
     form = teacher.form
     options |= {"teacher_bias": form.bias, "teacher_logit_scale": form.scale}
@@ -188,7 +191,7 @@ def _distillation_loss(
     common = {**common, "dtype": common.get("dtype") or _loss_dtype(logits, target)}
     loss = _linear("linear_distillation_loss", student, common, form.input, form.weight, **options)
     if form.learned():
-        teacher.outcome.is_fused = teacher.outcome.is_bypassed = True
+        teacher.outcome.is_fused = teacher.values.memory.is_bypassed = True
     if logits.outcome.settings.changes_loss():
         logits.outcome.watch(loss, "it came from distillation_loss")
     return loss
@@ -229,7 +232,7 @@ def _gather(logits: Logits, dim: int, index: Tensor, sparse_grad: bool = False) 
     picked = (
         found.log_prob * form.sign if form.sign else found.log_prob + found.logsumexp[..., None]
     )
-    return picked.movedim(-1, form.axis).to(logits.layout.dtype)
+    return picked.movedim(-1, form.axis).to(logits.layout.dtype).contiguous()
 
 
 def _logsumexp(logits: Logits, dim: Any, keepdim: bool = False) -> Tensor | None:

@@ -6,13 +6,14 @@ custom `autograd.Function`, or code in C++, sends its gradient to the stand-in i
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from cylos.torch import _private
 from cylos.torch._fusion.forms import Form
 from cylos.torch._fusion.reports import Outcome
 
@@ -20,7 +21,9 @@ from cylos.torch._fusion.reports import Outcome
 @contextmanager
 def recording() -> Iterator[None]:
     """Record a graph, whatever the modes. A checkpoint would not find the same one in its rerun."""
-    keeping = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    keeping: Any = nullcontext()
+    if not _private.are_transforms_active():  # which allow no such hooks, and so no checkpoint
+        keeping = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     with torch.inference_mode(False), torch.enable_grad(), keeping:
         yield
 
@@ -48,8 +51,10 @@ class OfForm(_Node):
     """It takes the gradient by the logits to the form's tensors, at the cost of a product."""
 
     @staticmethod
-    def forward(ctx: Any, stand_in: Tensor, outcome: Outcome, rest: Any, *tensors: Any) -> Tensor:
-        ctx.outcome, ctx.rest = outcome, rest
+    def forward(
+        ctx: Any, stand_in: Tensor, outcome: Outcome, options: Any, *tensors: Any
+    ) -> Tensor:
+        ctx.outcome, ctx.options = outcome, options
         ctx.save_for_backward(*tensors)
         return _Node.start(ctx, stand_in)
 
@@ -62,14 +67,15 @@ class OfForm(_Node):
         with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
             # Aliases keep `grad` from following one of these tensors into another's graph.
             tensors = [None if each is None else each.view_as(each) for each in ctx.saved_tensors]
-            form = Form(*tensors, *ctx.rest)  # type: ignore[arg-type]
+            form = Form(*tensors, *ctx.options)  # type: ignore[arg-type]
             logits = form.computed()
         found = iter(
             torch.autograd.grad(
                 logits, form.learned(), grad.to(logits.dtype), create_graph=torch.is_grad_enabled()
             )
         )
-        return None, None, None, *(next(found) if n else None for n in ctx.needs_input_grad[3:])
+        grads = [next(found) if t is not None and t.requires_grad else None for t in tensors]
+        return None, None, None, *grads
 
 
 class OfValues(_Node):

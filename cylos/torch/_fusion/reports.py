@@ -31,17 +31,18 @@ class Settings:
         if not self.has_run and isinstance(output, Mapping):
             for name in "loss", "logits":
                 if isinstance(output.get(name), Tensor):
-                    Outcome(self).watch_unfused(
-                        output[name], "the model never called the fused head"
-                    )
+                    cause = "the model never called the fused head"
+                    Outcome(self).watch_unfused(output[name], cause)
+        if not getattr(model, "_is_replica", False):  # DataParallel's would clear each other's.
+            self.has_run = False
 
     def changes_loss(self) -> bool:
         return bool(self.z_loss or self.label_smoothing)
 
     def refusal(self, cause: str) -> str:
         return (
-            f"the loss was not a fused cross-entropy, since {cause}. So it lacks fuse_head's "
-            f"{'z_loss' if self.z_loss else 'label_smoothing'}: leave that out, or take "
+            f"the loss was not a fused cross-entropy, since {cause}, and fuse_head's "
+            f"{'z_loss' if self.z_loss else 'label_smoothing'} needs one: leave that out, or take "
             "cross_entropy of the logits before they are put to any other use"
         )
 
@@ -61,11 +62,11 @@ def _warn_once(settings: Settings, cause: str) -> None:
 class Outcome:
     """What has become of one call of the head, which all of its stand-ins share."""
 
+    is_captured = False  # in a CUDA graph
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.is_fused = self.has_options = False  # of a result that requires grad
-        self.is_bypassed = False  # Some gradient may reach the head without passing the values.
-        self.has_logits = False  # They were computed at once, and the form's tensors are no copies.
 
     def report(self, cause: str) -> None:
         """Take note of a gradient that does not come from a fused cross-entropy."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cylos.torch import _private
+from cylos.torch._fusion import kept
 from cylos.torch._fusion.forms import Form
 from cylos.torch._fusion.hollow import Hollow
 from cylos.torch._fusion.nodes import OfForm, OfValues, Through, recording
@@ -50,6 +51,7 @@ class StandIn(Deferred):
 
     logits: Any = None  # its `Logits`
     compiled_values: tuple[Tensor, Tensor]
+    node: Any = None  # the one that it was last given here
     right_as_of: Any = None  # the node of the exposed memory that its own node leads to
     handle: ClassVar[Callable[..., Any]]  # which `dispatch` supplies
 
@@ -133,7 +135,7 @@ def _dispatch(operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any =
     def values(stand_in: StandIn) -> Tensor:
         with torch.overrides.enable_reentrant_dispatch():  # so that they get their graph
             exposed = _exposed(stand_in.logits, f"{operator} needs the whole logits")
-        stand_in.logits.outcome.is_bypassed = True
+        stand_in.logits.values.memory.is_bypassed = True
         return exposed.detach()
 
     return operator(*replaced(args, values), **replaced(kwargs or {}, values))
@@ -160,7 +162,13 @@ def replaced(nested: Any, replace: Callable[[StandIn], Tensor]) -> Any:
 
 def is_adopted(stand_in: StandIn) -> bool:
     """Whether it has been given a graph that its form lacks, as a custom function's result is."""
-    return stand_in.requires_grad and not stand_in.logits.form.learned()
+    logits = stand_in.logits
+    if not logits.form.learned():
+        return stand_in.requires_grad
+    # A custom function that works in place leaves its own node on its argument.
+    if not logits.values.memory.is_read_without_grad:
+        return False
+    return torch.compiler.is_dynamo_compiling() or stand_in.grad_fn is not stand_in.node
 
 
 def values_of(stand_in: StandIn, cause: str) -> Tensor:
@@ -173,8 +181,8 @@ def values_of(stand_in: StandIn, cause: str) -> Tensor:
     if is_adopted(stand_in):
         through: Tensor = Through.apply(stand_in, [exposed])
         return through
-    if not torch.is_grad_enabled():  # as in a custom function
-        logits.outcome.is_bypassed = True
+    if not torch.is_grad_enabled():
+        logits.values.memory.is_read_without_grad = logits.values.memory.is_bypassed = True
     if _is_outdated(stand_in) and torch.is_grad_enabled():
         link(stand_in, exposed)
     elif _is_outdated(stand_in) and (node := stand_in.grad_fn) is not None:
@@ -209,12 +217,29 @@ def _is_outdated(stand_in: Any) -> bool:
 @torch.compiler.disable
 def _attach(stand_in: StandIn) -> None:
     form, _, values, outcome = stand_in.logits
-    if values.is_exposed():  # by compiled code
+    if values.is_exposed():
         with recording():
             link(stand_in, values.exposed())
     elif form.learned():
         with recording():
-            OfForm.apply(stand_in, outcome, form[3:], *form.tensors())
+            OfForm.apply(stand_in, outcome, form.options(), *form.tensors())
+        stand_in.node = stand_in.grad_fn
+    if not form.learned():
+        _keep_few(stand_in)
+
+
+def _keep_few(stand_in: StandIn) -> None:
+    """Compute the logits that have been kept for long, if their copy of the weight is larger.
+
+    Otherwise a list of each batch's small logits would hold as many copies of the weight.
+    """
+    if stand_in.logits.outcome.is_captured:
+        return
+    for earlier in kept.outlasting(stand_in, stand_in.logits.outcome):
+        form, layout, _, outcome = earlier.logits
+        if earlier.numel() < form.weight.numel() and not earlier.requires_grad:
+            values = Values.at(_exposed(earlier.logits, "they were kept").detach())
+            vars(earlier)["logits"] = Logits(form.emptied(), layout, values, outcome)
 
 
 def link(stand_in: Any, exposed: Tensor) -> None:
@@ -227,4 +252,4 @@ def _link(stand_in: StandIn, exposed: Tensor, base: Tensor) -> None:
     if exposed.requires_grad:
         with recording():
             OfValues.apply(stand_in, exposed)
-        stand_in.right_as_of = base.grad_fn
+        stand_in.node, stand_in.right_as_of = stand_in.grad_fn, base.grad_fn

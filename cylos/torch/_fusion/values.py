@@ -25,8 +25,8 @@ class Operation(NamedTuple):
 class Recipe:
     """An operation on a tensor or on another recipe. It runs once, and then lets go of both."""
 
-    def __init__(self, operation: Operation | None, first: "Tensor | Recipe") -> None:
-        self._operation = operation
+    def __init__(self, operation: Operation, first: "Tensor | Recipe") -> None:
+        self._operation: Operation | None = operation
         self._tensor: Any = first
 
     def result(self) -> Tensor:
@@ -41,10 +41,12 @@ class Memory:
 
     first_node: Any = None  # of the exposed tensor, which a write to it replaces
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe | None) -> None:
         self.recipe: Any = recipe
         self.statistics: Any = None  # the latest token statistics, after the form's input
         self.has_views = self.has_copies = False
+        self.is_read_without_grad = False  # as it would be by a custom function
+        self.is_bypassed = False  # Some gradient may reach the head without passing these values.
 
 
 class Values(NamedTuple):
@@ -66,6 +68,10 @@ class Values(NamedTuple):
     def of(recipe: Recipe) -> "Values":
         return Values(Memory(recipe), [])
 
+    @staticmethod
+    def at(tensor: Tensor) -> "Values":
+        return Values(Memory(None), [tensor])
+
     def base(self) -> "Values":
         return self if self.parent is None else self.parent.base()
 
@@ -77,6 +83,8 @@ class Values(NamedTuple):
         return Values(self.memory, [], self, view)
 
     def copied(self, operation: Operation) -> "Values":
+        if self.is_exposed():  # They may be written to at any time.
+            return Values.at(operation.on(self.exposed()))
         return Values.of(Recipe(operation, self.recipe()))
 
     def recipe(self) -> Recipe:

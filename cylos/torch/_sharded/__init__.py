@@ -5,5 +5,5 @@ the second factor from the usual kernels. The first is the softmax of the shards
 one exchange gives to every rank. Autograd differentiates both levels, and exchanges nothing for it
 but the gradient of a head's input.
 
-`shards` takes a call's DTensors apart, `softmax` has the two levels, and `calls` the results.
+`calls` sorts out a call's DTensors, `shards` has a rank's own part, and `softmax` the two levels.
 """

@@ -113,16 +113,28 @@ class OfLogits:
             exact = top.double() / temperature - found.log_prob[..., -1]
             correction = (exact - logsumexp).detach().nan_to_num(0, 0, 0)
             logsumexp = logsumexp + correction.where(best != IGNORED, 0)
-        return found._replace(log_prob=found.log_prob[..., :-1], logsumexp=logsumexp), top
+        return found._replace(log_prob=found.log_prob[..., :-1], logsumexp=logsumexp), self._capped(
+            top
+        )
 
-    def entropy(self, target: Tensor, weight: Tensor | None, smoothing: float, check: bool) -> Any:
+    def _capped(self, top: Tensor) -> Tensor:
+        """A cap keeps the logits' order, except that it makes equals of those far beyond it."""
+        if (softcap := self._options["softcap"]) is None:
+            return top
+        top = top.to(torch.promote_types(top.dtype, torch.float32))
+        capped = torch.tanh(top * self._options.get("logit_scale", 1) / softcap)
+        return capped.where(top != -torch.inf, top)
+
+    def cross_entropy(
+        self, target: Tensor, weight: Tensor | None, smoothing: float, check: bool
+    ) -> Any:
         common = {"check": check, "dtype": torch.float64}
         options = {"weight": weight, "label_smoothing": smoothing, "ignore_index": IGNORED}
         return self._call("cross_entropy", common, target, reduction="none", **options)
 
     def mean_surprise(self, ids: Tensor, weight: Tensor | None, logsumexp: Tensor) -> Tensor:
         """Return the mean of -weight * log_prob, which is a loss of nothing but smoothing."""
-        mean: Tensor = self.entropy(ids, weight, 1.0, check=False)
+        mean: Tensor = self.cross_entropy(ids, weight, 1.0, check=False)
         return mean
 
 
@@ -145,7 +157,7 @@ class OfHead(OfLogits):
             rows = self._weight[found.argmax].to(found.logsumexp.dtype)
             top = (self.first * rows).sum(-1)
             top = top if self._bias is None else top + self._bias[found.argmax]
-        return found._replace(logsumexp=found.logsumexp.double()), top
+        return found._replace(logsumexp=found.logsumexp.double()), self._capped(top)
 
     def mean_surprise(self, ids: Tensor, weight: Tensor | None, logsumexp: Tensor) -> Tensor:
         if weight is not None:

@@ -63,7 +63,7 @@ def of_shard(vocabulary: Vocabulary, shard: OfLogits, ids: Tensor, temperature: 
     return {
         "log_prob": found.log_prob.where(is_own & has_mass[..., None], 0),
         "entropy": found.entropy.where(has_mass, 0),
-        "logsumexp": found.logsumexp,
+        "logsumexp": found.logsumexp.where(has_mass, -torch.inf),  # which stops its gradient
         "argmax": found.argmax + own.start,
         "top": top,
     }

@@ -59,6 +59,13 @@ def test_the_example_runs_and_learns(models, capsys):
     assert float(divergence.split()[-1]) > 0
 
 
+def test_the_readmes_lines_fuse_the_head(models, passes):
+    [block] = [block for block in code_blocks("README.md") if "fuse_head" in block]
+    model = language_models.load(example.STUDENT)
+    exec(block, {"model": model, "batch": example.batch_of(example.TEXTS)})
+    assert passes == ["value input_grad linear_weight_grad"]
+
+
 def test_the_guide_quotes_the_example():
     source = "".join(Path(each.__file__).read_text() for each in (example, sharded_head))
     for block in code_blocks("language_models.md"):

@@ -121,6 +121,13 @@ def check_extremes(rank, ranks):
     compare(mesh, token_statistics, {"input": masked}, target=labels)
     compare(mesh, cross_entropy, {"input": masked}, target=labels, z_loss=0.1)
     compare(mesh, cross_entropy, {"input": masked[:0]}, target=labels[:0], reduction="sum")
+    smoothed = {"target": labels, "label_smoothing": 0.1}
+    [loss], [grad] = results(cross_entropy, spread(mesh, {"input": masked}), smoothed)
+    assert loss == torch.inf
+    assert_close(grad[:, :5], results(cross_entropy, {"input": masked}, smoothed)[1][0][:, :5])
+    assert grad.isfinite().all()
+    saturated = {"input": torch.tensor([[0.0, 900, 0, 0, 0, 1000]])}
+    compare(mesh, token_statistics, saturated, target=labels[:1], softcap=2.0)
     with_nan = head(9)
     with_nan["input"][0, 0] = torch.nan  # an ignored row
     compare(mesh, linear_cross_entropy, with_nan, target=LABELS, label_smoothing=0.1)
@@ -194,6 +201,10 @@ def check_bad_values(rank, ranks):
         cross_entropy(**logits, target=soft, axis=-1)
     with pytest.raises(ValueError, match=r"weight has shape \(8,\), expected \(7,\)"):
         linear_cross_entropy(**tensors, target=LABELS, weight=torch.ones(8))
+    with pytest.raises(ValueError, match="denominator" if rank == 1 else "rank 1"):
+        linear_cross_entropy(
+            **tensors, target=LABELS, sample_weight=torch.ones(2) - 2 * (rank == 1)
+        )
     with pytest.raises(ValueError, match="denominator"):
         linear_cross_entropy(**tensors, target=LABELS, weight=torch.linspace(1, -9, 7))
     options = {"target": LABELS + 4 * (LABELS > 2), "check": False, "reduction": "none"}
@@ -254,5 +265,4 @@ def check_the_advice_for_fsdp2s_weight(rank, ranks):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_on_ranks(ranks, tmp_path):
-    checks = [check for name, check in globals().items() if name.startswith("check_")]
-    on_ranks(ranks, tmp_path, *checks)
+    on_ranks(ranks, tmp_path, globals())

@@ -58,6 +58,33 @@ def test_they_hold_in_evaluation(length):
         assert_close((logits.logsumexp(-1), logits), (wanted.logsumexp(-1), wanted))
 
 
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_they_hold_for_a_loss_that_comes_after_the_logits_are_computed(learns, compiles, compiled):
+    def in_turn(head, loss):
+        logits, total = head(input), 0
+        for i in range(3):
+            total = total + loss(logits[i] * 2, LABELS[i]) + logits[i].detach().max()
+        return total
+
+    fused, plain, input = pair(**OPTIONS)
+    with torch.set_grad_enabled(learns):
+        found = (compiled(in_turn) if compiles else in_turn)(fused, flat_entropy)
+        wanted = in_turn(plain, with_options)
+    assert_close(found, wanted)
+    if learns:
+        assert_close(with_grads(found, fused), with_grads(wanted, plain))
+
+
+def test_a_frozen_head_and_a_sum_of_heads_do_not_lose_them():
+    (fused, _, input), (other, _, _) = pair(z_loss=0.1), pair()
+    with pytest.raises(RuntimeError, match="z_loss"), warnings.catch_warnings(action="ignore"):
+        flat_entropy(other(input) + fused(input)).backward()
+    term = torch.zeros(3, 4, 11, requires_grad=True)
+    with pytest.raises(RuntimeError, match="z_loss"):
+        flat_entropy(fused.requires_grad_(False)(input.detach()) + term).backward()
+
+
 def test_max_memory_and_check_reach_the_loss():
     fused, _, input = pair(max_memory=8)
     with pytest.raises(ValueError, match="max_memory is 8"):
@@ -103,7 +130,7 @@ def test_with_options_it_raises_instead(cause, compiles, compiled):
     def step(input):
         return use(fused(input))
 
-    with pytest.raises(RuntimeError, match=f"{cause}.* lacks fuse_head's z_loss"):
+    with pytest.raises(RuntimeError, match=f"{cause}.* fuse_head's z_loss needs one"):
         (compiled(step, fullgraph=False) if compiles else step)(input).backward()
 
 
@@ -139,6 +166,15 @@ class Model(nn.Module):
 def test_a_model_that_never_calls_its_head_does_not_lose_the_options():
     _, plain, input = pair()
     fuse_head(model := Model(plain, calls_head=False), z_loss=0.1)
+    with pytest.raises(RuntimeError, match="never called the fused head"):
+        model(input)["loss"].backward()
+
+
+def test_nor_does_one_whose_head_is_replaced():
+    _, plain, input = pair()
+    fuse_head(model := Model(copy.deepcopy(plain)), z_loss=0.1)
+    model(input)["loss"].backward()
+    model.head = plain
     with pytest.raises(RuntimeError, match="never called the fused head"):
         model(input)["loss"].backward()
 
@@ -186,6 +222,9 @@ def test_the_last_call_holds_and_removing_twice_is_harmless():
         handle.remove()
     assert vars(model.head).keys() == vars(plain).keys()
     assert type(model.head(input)) is torch.Tensor
+    fuse_head(model, **OPTIONS)
+    handles[0].remove()
+    assert_close(model(input)["loss"], loss)
 
 
 def test_a_parametrized_head_and_a_replica():

@@ -129,10 +129,11 @@ def test_autocast_holds_where_the_head_ran_and_nowhere_else(dtype):
     assert_close(found, (plain(input).sin(), flat_entropy(plain(input))))
 
 
-def test_half_logits_are_not_rounded_on_the_way_to_the_loss():
+@pytest.mark.parametrize("scale", [7.3, -7.3, torch.tensor(7.3), np.float16(7.3)], ids=repr)
+def test_half_logits_are_not_rounded_on_the_way_to_the_loss(scale):
     fused, plain, input = pair(torch.bfloat16, bias=False)
-    found = flat_entropy((fused(input) * 7.3).float(), reduction="none")
-    assert_close(found, flat_entropy(plain.float()(input.float()) * 7.3, reduction="none"))
+    found = flat_entropy((fused(input) / scale).float(), reduction="none")
+    assert_close(found, flat_entropy(plain.float()(input.float()) / scale, reduction="none"))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -160,6 +161,7 @@ def by_a_hook(logits):
 
 
 def by_retaining(logits):
+    logits = logits.tanh()
     logits.retain_grad()
     flat_entropy(logits).backward()
     return logits.grad
@@ -196,6 +198,48 @@ def test_a_head_and_its_loss_in_a_checkpoint(use_reentrant):
         loss = checkpoint(lambda x, f=head: flat_entropy(f(x)), input, use_reentrant=use_reentrant)
         loss.backward()
     assert_close(*(head.weight.grad for head in heads))
+
+
+def test_derivatives_by_detached_logits():
+    def derivatives(head):
+        logits = head(input).detach()
+        by_scale = torch.func.grad(lambda scale: flat_entropy(logits * scale))(input[0, 0, 0])
+        return by_scale, torch.autograd.functional.jacobian(flat_entropy, head(input))
+
+    *heads, input = pair()
+    assert_close(*map(derivatives, heads))
+
+
+def test_methods_that_change_the_tensor_itself():
+    def changed(head):
+        squeezed, detached, clamped = head(input[:1]), head(input) * 2, head(input)
+        squeezed.squeeze_(0), detached.detach_()
+        assert clamped.clamp_(0, 1) is clamped
+        return squeezed.shape, squeezed.sin(), flat_entropy(detached).requires_grad, clamped
+
+    *heads, input = pair()
+    assert_close(*map(changed, heads))
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_small_logits_that_are_kept_do_not_each_keep_a_weight(learns):
+    fused, plain, input = pair()
+    kept, weights = [], []
+    for _ in range(10):
+        with torch.set_grad_enabled(learns):
+            kept.append(fused(input[0]).detach()[-1].clone())
+        weights.append(weakref.ref(kept[-1].logits.form.weight.untyped_storage()))
+    assert [weight() is not None for weight in weights] == [False] * 6 + [True] * 4
+    fused.weight.data.zero_()
+    assert_close(torch.stack(kept), plain(input[0])[-1].expand(10, -1))
+
+
+def test_logits_from_a_cuda_graph_are_not_read_outside_of_it(monkeypatch):
+    fused, _, input = pair()
+    (logits := fused(input)).logits.outcome.is_captured = True
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    with pytest.raises(RuntimeError, match="replay would not update them"):
+        logits.argmax(-1)
 
 
 def test_a_gradient_that_a_fused_loss_has_passed_by_is_refused():

@@ -104,7 +104,7 @@ def with_grads(model, run=None, batch=BATCH):
     return loss, [grad.full_tensor() if isinstance(grad, DTensor) else grad for grad in grads]
 
 
-def check_fused(fused, plain):
+def assert_fused(fused, plain):
     with counted_logits(CLASSES) as logits:
         found = with_grads(fused)
     assert logits.count == 0
@@ -122,7 +122,7 @@ def check_fused(fused, plain):
 )
 def test_an_adapted_head(settings, compiled):
     fused, plain = twins(adapted(miniature("causal/phi"), **settings).train())
-    check_fused(fused, plain)
+    assert_fused(fused, plain)
     assert_close(with_grads(fused.eval(), compiled(fused)), with_grads(plain.eval()))
     with fused.disable_adapter(), plain.disable_adapter(), torch.no_grad():
         assert_close(fused(**BATCH).loss, plain(**BATCH).loss)
@@ -144,7 +144,7 @@ def test_adapters_may_come_after():
     for model in fused, plain:
         torch.manual_seed(0)
         wrapped.append(adapted(model, target_modules=["q_proj"]))
-    check_fused(*wrapped)
+    assert_fused(*wrapped)
 
 
 def test_accelerates_wrappers():
@@ -266,6 +266,20 @@ def check_fsdp2(rank, ranks):
     assert_close(found, wanted, rtol=2**-6, atol=2**-6)
 
 
+def check_fsdp2_of_a_model_that_reads_its_logits(rank, ranks):
+    class Reading(Gpt):
+        def forward(self, *batch):
+            logits, loss = super().forward(*batch)
+            return logits, loss + logits.std()
+
+    fused = copy.deepcopy(plain := Reading())
+    fuse_head(fused.head)
+    for model in fused, plain:
+        fully_shard(model, mesh=init_device_mesh("cpu", (ranks,)))
+        model(IDS[rank, None, :-1], IDS[rank, None, 1:])[1].backward()
+    assert_close(*(model.head.weight.grad.full_tensor() for model in (fused, plain)))
+
+
 def check_tensor_parallelism(rank, ranks):
     fused, plain = twins(miniature("causal/phi"))
     style = ColwiseParallel(output_layouts=Replicate())
@@ -276,4 +290,4 @@ def check_tensor_parallelism(rank, ranks):
 
 @pytest.mark.filterwarnings("ignore")
 def test_on_two_ranks(tmp_path):
-    on_ranks(2, tmp_path, check_ddp, check_fsdp2, check_tensor_parallelism)
+    on_ranks(2, tmp_path, globals())

@@ -26,6 +26,7 @@ BIAS = torch.linspace(-1, 1, CLASSES, dtype=torch.float64).requires_grad_()
 SCALE = torch.tensor(1.7, dtype=torch.float64, requires_grad=True)
 WEIGHT = torch.linspace(0.5, 2, CLASSES, dtype=torch.float64)
 SOFT = torch.linspace(0, 9, 12 * CLASSES, dtype=torch.float64).sin().view(3, 4, -1).softmax(-1)
+MASK = torch.tensor([0] * 9 + [-torch.inf] * 2, dtype=torch.float64)
 LISTS = torch.stack([IDS, IDS.flip(0), IDS], -1)
 
 
@@ -70,6 +71,8 @@ FUSED = {
     "learned scale": lambda x: flat_entropy(SCALE * x / SCALE.exp()),
     "negative scale": lambda x: flat_entropy(-x * -2 / -3),
     "in place": in_place,
+    "masked before a cap": lambda x: flat_entropy((x + MASK).tanh(), label_smoothing=0.1),
+    "gather across": lambda x: x.transpose(1, 2).gather(1, LISTS.mT).view(-1),
     "two layers": lambda x: flat_entropy(x + x[:] * 0.5),
     "nll_loss": lambda x: functional.nll_loss(x.log_softmax(-1).flatten(0, 1), LABELS.flatten()),
     "gather": lambda x: functional.log_softmax(x / 0.7, dim=-1).gather(2, LISTS),
@@ -131,11 +134,23 @@ def masked_and_then_custom(logits):
     return SumOfSquares.apply(logits)
 
 
+class DoubledInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits):
+        ctx.mark_dirty(logits)
+        return logits.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 3
+
+
 # These are eager, or break the compiler's graph.
 OUTSIDE = {
     "custom function": lambda x: flat_entropy(Doubled.apply(x)),
     "custom function of a cap": lambda x: SumOfSquares.apply((x[:, 1:] + BIAS).tanh() * 2),
     "custom function of log_softmax": lambda x: SumOfSquares.apply(-x.mT.log_softmax(1)),
+    "custom function in place": lambda x: flat_entropy(DoubledInPlace.apply(x * 1)),
     "masked and then custom": masked_and_then_custom,
     "mask": lambda x: functional.cross_entropy(x[LABELS != -100], LABELS[LABELS != -100]),
     "checkpoint": lambda x: checkpoint(lambda y: flat_entropy(y.sin()), x, use_reentrant=False),
