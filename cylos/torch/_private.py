@@ -65,18 +65,22 @@ _wrapper = _find("_C:TensorBase._make_wrapper_subclass")
 without_subclasses = _find("_C:DisableTorchFunctionSubclass")
 no_torch_function = _find("_C:_disabled_torch_function_impl")
 _forbid_address = _find("_C:_set_throw_on_mutable_data_ptr")
+_compilation = _find("_guards:CompileContext.try_get")
 HAS_STAND_INS = all(
-    (_wrapper, without_subclasses, no_torch_function, _forbid_address, hasattr(Tensor, "_base"))
+    (_wrapper, without_subclasses, no_torch_function, _forbid_address, _compilation)
 )
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """If PyTorch 2.10's compiler traced the function itself, any trace would be an export."""
+    return torch.compiler.is_exporting()
 
 
 def is_transformed() -> bool:
     """Whether something is active that takes only the tensors which it has made or knows of."""
     return bool(
-        torch.compiler.is_exporting()
-        or are_transforms_active()
-        or is_in_forward_mode()
-        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        is_exporting() or are_transforms_active() or is_in_forward_mode() or torch.jit.is_tracing()  # type: ignore[attr-defined]
     )
 
 
@@ -92,9 +96,14 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def is_compiler_at_work() -> bool:
+    """Whether this thread is in the compiler's own code. `is_compiling` does not always tell."""
+    return _compilation() is not None
+
+
 def is_being_read(tensor: Tensor) -> bool:
     """Whether the compiler is reading Python, as it does before it traces the graph from that."""
-    return type(tensor) is _FAKE and torch.compiler.is_compiling()
+    return type(tensor) is _FAKE and is_compiler_at_work()
 
 
 @cache
@@ -121,6 +130,11 @@ def announce_cross_entropy_modules(kind: type, loss: Callable[..., Tensor]) -> N
         return variables.LambdaVariable(call)
 
     setattr(classes, name, construct)
+
+
+def eager_on_2_10(function: F) -> F:
+    """PyTorch 2.10's compiler fails on the objects that this function makes, so its graph ends."""
+    return function if torch.__version__ >= "2.11" else torch.compiler.disable(function)
 
 
 def compiled_only_inline(function: F) -> F:

@@ -10,17 +10,15 @@ import torch
 from torch import Tensor
 
 from cylos.torch import _private
+from cylos.torch._fusion.exposure import is_adopted, link, values_of
 from cylos.torch._fusion.following import IN_PLACE, RULES, usable, written
+from cylos.torch._fusion.logits import Layout
 from cylos.torch._fusion.losses import OF_CYLOS, OF_PYTORCH, can_serve
 from cylos.torch._fusion.stand_ins import (
-    Layout,
     StandIn,
-    is_adopted,
-    link,
     replaced,
     stand_in_for,
     stand_ins_in,
-    values_of,
 )
 from cylos.torch._fusion.values import Operation
 from cylos.torch._routing import evaluate
@@ -35,7 +33,7 @@ _OWN_METHODS = {
     *("__hash__", "requires_grad_"),
 }
 _ATTRIBUTES_OF_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
-_PYTORCHS_MODULES = {"torch", "torch._tensor", "torch.nn.functional", "torch.autograd"}
+_PYTORCHS_MODULES = {"torch", Tensor.backward.__module__, "torch.nn.functional", "torch.autograd"}
 _HOOKING = {"register_hook", "retain_grad"}
 _COMMUTING = {"mul", "add"}
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # which PyTorch takes too
@@ -53,6 +51,7 @@ def _identify(function: Any) -> tuple[str, str]:
     return name if module in _PYTORCHS_MODULES else f"{module}.{name}", "call"
 
 
+@_private.eager_on_2_10
 def _handle(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name, kind = _identify(function)
     if kind == "method":  # The compiler asks for one that is written in Python, and then calls it.
@@ -102,7 +101,7 @@ def _plain_if_row(stand_in: StandIn) -> Tensor:
 
 def _is_own(name: str, is_attribute: bool, stand_in: StandIn) -> bool:
     """Whether the stand-in itself can answer, as it can for most attributes."""
-    has_values = bool(stand_in.logits.values.tensor)
+    has_values = len(stand_in.logits.values.tensor) > 0
     if name in _OF_LAYOUT:
         return not has_values
     if name in ("grad", "retains_grad"):
@@ -177,8 +176,9 @@ def _with_values(function: Any, name: str, args: Sequence[Any], kwargs: dict[str
 
     result = function(*replaced(args, values), **replaced(kwargs, values))
     for stand_in, exposed, node in used:
-        if isinstance(result, Tensor) and node is None:  # as when a frozen head gets a learned term
-            stand_in.logits.outcome.watch(result, cause)
+        outcome = stand_in.logits.outcome
+        if isinstance(result, Tensor) and outcome.is_frozen and outcome.settings.changes_loss():
+            outcome.watch(result, cause)  # It may have a term that learns.
         if Layout.of(exposed) != stand_in.logits.layout:
             continue
         if exposed.grad_fn is not node or name in _HOOKING:

@@ -13,8 +13,10 @@ from torch import Tensor
 
 from cylos.torch import _private
 from cylos.torch._arguments import FLOATS
+from cylos.torch._fusion.exposure import is_adopted
 from cylos.torch._fusion.forms import Form
-from cylos.torch._fusion.stand_ins import Layout, Logits, StandIn, is_adopted
+from cylos.torch._fusion.logits import Layout, Logits
+from cylos.torch._fusion.stand_ins import StandIn
 from cylos.torch._fusion.values import Operation
 from cylos.torch._support import is_plain
 
@@ -52,7 +54,7 @@ def _elementwise(logits: Logits, form: Form | None, operation: Operation) -> Log
 
 def _detach(logits: Logits, _: Operation | None = None) -> Logits:
     view = Operation(torch.detach, (), {})
-    return logits._replace(form=logits.form.detached(), values=logits.values.viewed(view))
+    return logits.but(form=logits.form.detached(), values=logits.values.viewed(view))
 
 
 def _convert(logits: Logits, operation: Operation) -> Logits | None:
@@ -93,7 +95,7 @@ def _reshape(logits: Logits, operation: Operation) -> Logits | None:
     def form_for(after: Tensor) -> Form | None:
         if after.dtype != layout.dtype or after.ndim == 0 or after.shape[-1] != layout.shape[-1]:
             return None
-        return form._replace(input=form.input.reshape(*after.shape[:-1], form.input.shape[-1]))
+        return form.but(input=form.input.reshape(*after.shape[:-1], form.input.shape[-1]))
 
     return _rearranged(logits, operation, form_for) if form.axis == -1 else None
 
@@ -103,7 +105,7 @@ def _permute(logits: Logits, operation: Operation) -> Logits | None:
     marker = torch.empty([1 + (i - ndim == form.axis) for i in range(ndim)], device="meta")
     axis = [*operation.on(marker).shape].index(2) - ndim
     input = operation.on(form.input.movedim(-1, form.axis)).movedim(axis, -1)
-    moved = form._replace(input=input, axis=axis)
+    moved = form.but(input=input, axis=axis)
     return _rearranged(logits, operation, lambda _: moved)  # type: ignore[no-any-return]
 
 
@@ -124,7 +126,7 @@ def _index(logits: Logits, operation: Operation) -> Logits | None:
         if form.sign:  # Log-probabilities depend on the other classes too.
             return None
         form = form.of_classes(classes)
-    form = form._replace(input=form.input[tuple(items)])
+    form = form.but(input=form.input[tuple(items)])
     if form.weight.shape[0] == 0:
         return None
     if not any(isinstance(item, Tensor) for item in items):
@@ -182,7 +184,7 @@ def _divide(logits: Logits, operation: Operation) -> Logits | None:
 
 def _negate(logits: Logits, operation: Operation) -> Logits | None:
     form = logits.form
-    negated = form._replace(sign=-form.sign) if form.sign else form.times(-1.0)
+    negated = form.but(sign=-form.sign) if form.sign else form.times(-1.0)
     return _elementwise(logits, negated, operation)
 
 
@@ -230,7 +232,7 @@ def _log_softmax(logits: Logits, operation: Operation) -> Logits | None:
     dtype = result_dtype(logits, lambda probe: probe.log_softmax(0, dtype=dtype))
     blank = torch.empty(logits.layout.shape, dtype=dtype, device="meta")
     recorded = Operation(torch.log_softmax, (dim,), {"dtype": dtype})
-    return _derived(logits, form._replace(sign=1), recorded, blank)
+    return _derived(logits, form.but(sign=1), recorded, blank)
 
 
 def is_class_axis(logits: Logits, dim: Any) -> bool:

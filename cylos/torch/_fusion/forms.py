@@ -22,6 +22,10 @@ class Form(NamedTuple):
     sign: int = 0
     axis: int = -1
 
+    def but(self, **changes: Any) -> "Form":
+        """This is `_replace`, whose results PyTorch 2.11's compiler rebuilds wrongly."""
+        return Form(**{**dict(zip(self._fields, self, strict=True)), **changes})
+
     def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.input, self.weight, self.bias
 
@@ -39,21 +43,21 @@ class Form(NamedTuple):
 
     def detached(self) -> "Form":
         bias = None if self.bias is None else self.bias.detach()
-        return self._replace(input=self.input.detach(), weight=self.weight.detach(), bias=bias)
+        return self.but(input=self.input.detach(), weight=self.weight.detach(), bias=bias)
 
     def emptied(self) -> "Form":
         """Return one of the same shapes that holds no memory, for logits that exist."""
         input, weight = (each.detach().new_zeros(()).expand(each.shape) for each in self[:2])
-        return self._replace(input=input, weight=weight, bias=None)
+        return self.but(input=input, weight=weight, bias=None)
 
     def of_classes(self, classes: slice) -> "Form":
         bias = None if self.bias is None else self.bias[classes]
-        return self._replace(weight=self.weight[classes], bias=bias)
+        return self.but(weight=self.weight[classes], bias=bias)
 
     def times(self, factor: float | Tensor) -> "Form | None":
         if not isinstance(factor, Tensor) and 0 < factor < torch.inf and self.sign == 0:
             cap = None if self.cap is None else self.cap * factor
-            return self._replace(scale=self.scale * factor, cap=cap)
+            return self.but(scale=self.scale * factor, cap=cap)
         if not self.is_linear():
             return None
         # The kernels take only a positive number, so a sign or a tensor goes into the tensors.
@@ -65,23 +69,23 @@ class Form(NamedTuple):
 
     def _folded(self, factor: float | Tensor) -> "Form":
         bias = None if self.bias is None else _wide(self.bias) * factor
-        return self._replace(input=self.input * factor, bias=bias)
+        return self.but(input=self.input * factor, bias=bias)
 
     def tanh(self) -> "Form":
         """The kernels' cap keeps a logit of -inf masked, whereas its tanh is -1."""
         bias = None if self.bias is None else _wide(self.bias).clamp(min=-1e30)
-        return self._replace(bias=bias, cap=1.0)
+        return self.but(bias=bias, cap=1.0)
 
     def plus_bias(self, bias: Tensor) -> "Form":
         bias = _wide(bias) / self.scale
-        return self._replace(bias=bias if self.bias is None else self.bias + bias)
+        return self.but(bias=bias if self.bias is None else self.bias + bias)
 
     def plus(self, other: "Form") -> "Form":
         """The sum of two layers is a wider input against a wider weight, of the wider's type."""
         if other.weight.shape[1] > self.weight.shape[1]:
             return other.plus(self)
         dtype, rescaled = self.weight.dtype, _wide(other.input) * (other.scale / self.scale)
-        both = self._replace(
+        both = self.but(
             input=torch.cat([self.input, rescaled.to(dtype)], -1),
             weight=torch.cat([self.weight, other.weight.to(dtype)], -1),
         )

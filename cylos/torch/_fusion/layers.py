@@ -15,8 +15,9 @@ from torch.nn import functional
 from cylos.torch import _private
 from cylos.torch._fusion import dispatch  # noqa: F401  It gives the stand-ins their behaviour.
 from cylos.torch._fusion.forms import Form
+from cylos.torch._fusion.logits import Layout, Logits
 from cylos.torch._fusion.reports import Outcome, Settings
-from cylos.torch._fusion.stand_ins import Layout, Logits, StandIn, stand_in_for
+from cylos.torch._fusion.stand_ins import StandIn, stand_in_for
 from cylos.torch._fusion.values import Operation, Recipe, Values
 from cylos.torch._support import is_plain, obstacle_in
 
@@ -30,7 +31,7 @@ class FusedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if self.fusion is None:
             return super().forward(input)
-        if not torch.compiler.is_exporting():  # which warns of any side effect
+        if not _private.is_exporting():  # which warns of any side effect
             self.fusion.has_run = True
         return _logits_of(input, self.weight, self.bias, Outcome(self.fusion))
 
@@ -80,13 +81,18 @@ def _set_class(layer: nn.Module, kind: type[nn.Module]) -> None:
 
 
 def _logits_of(input: Tensor, weight: Tensor, bias: Tensor | None, outcome: Outcome) -> Tensor:
-    tensors = [tensor for tensor in (input, weight, bias) if tensor is not None]
-    obstacle = _obstacle_among(tensors)
-    if obstacle is not None:
-        logits = functional.linear(input, weight, bias)
-        outcome.watch_unfused(logits, obstacle)
-        return logits
-    learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    obstacle = _obstacle_among([tensor for tensor in (input, weight, bias) if tensor is not None])
+    if obstacle is None:
+        return _deferred(input, weight, bias, outcome)
+    logits = functional.linear(input, weight, bias)
+    outcome.watch_unfused(logits, obstacle)
+    return logits
+
+
+@_private.eager_on_2_10
+def _deferred(input: Tensor, weight: Tensor, bias: Tensor | None, outcome: Outcome) -> Tensor:
+    learns = torch.is_grad_enabled() and len(Form(input, weight, bias).learned()) > 0
+    outcome.is_frozen = torch.is_grad_enabled() and not learns
     if not learns and input.ndim > 2 and input.shape[-2] == 1:
         return _of_decoding_step(input, weight, bias, outcome)
     # The logits may be read long after the weight has been updated, or freed by FSDP, and not all

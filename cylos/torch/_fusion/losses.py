@@ -15,7 +15,7 @@ from cylos._ops.token_statistics import TokenStatistics
 from cylos.torch import _functional
 from cylos.torch._arguments import Common
 from cylos.torch._fusion.following import is_class_axis, result_dtype, usable
-from cylos.torch._fusion.stand_ins import Logits
+from cylos.torch._fusion.logits import Logits
 from cylos.torch._routing import evaluate
 from cylos.torch._sums import summed_log_probs
 from cylos.torch._support import is_plain
@@ -44,16 +44,15 @@ def _capped(logits: Logits, softcap: float | None) -> Logits | None:
     """A form has room for one cap."""
     if softcap is None:
         return logits
-    return (
-        logits._replace(form=logits.form._replace(cap=softcap)) if logits.form.is_linear() else None
-    )
+    form = logits.form
+    return logits.but(form=form.but(cap=softcap)) if form.is_linear() else None
 
 
 def _has_classes_on(logits: Logits, axis: Any, default: int | None = None) -> bool:
     """cylos's own functions have a default for no more than two axes."""
-    return is_class_axis(
-        logits, (-1 if len(logits.layout.shape) <= 2 else default) if axis is None else axis
-    )
+    if axis is None:
+        axis = -1 if len(logits.layout.shape) <= 2 else default
+    return is_class_axis(logits, axis)
 
 
 def _loss_dtype(logits: Logits, *others: Any) -> torch.dtype:
@@ -66,12 +65,12 @@ def _loss_dtype(logits: Logits, *others: Any) -> torch.dtype:
     return dtype
 
 
-def _option(name: str, of_call: Any, of_head: float) -> Any:
+def _option(name: str, of_call: Any, of_head: float) -> dict[str, Any]:
     if of_head and of_call and of_call != of_head:
         raise ValueError(
             f"{name} is {of_call} in this loss and {of_head} in fuse_head: give it in one place"
         )
-    return of_head or of_call
+    return {name: of_head or of_call}
 
 
 def _cross_entropy(
@@ -94,10 +93,8 @@ def _cross_entropy(
     form, outcome = logits.form, logits.outcome
     settings = outcome.settings
     common = {**common, "dtype": common.get("dtype") or _loss_dtype(logits, target, weight)}
-    options["label_smoothing"] = _option(
-        "label_smoothing", label_smoothing, settings.label_smoothing
-    )
-    options["z_loss"] = _option("z_loss", z_loss, settings.z_loss)
+    options |= _option("label_smoothing", label_smoothing, settings.label_smoothing)
+    options |= _option("z_loss", z_loss, settings.z_loss)
     if logits.values.is_exposed():
         options |= {"axis": form.axis, "softcap": softcap}
         return evaluate("cross_entropy", common, logits.values.exposed(), target, **options)
@@ -137,7 +134,7 @@ def _pytorchs_cross_entropy(
 def _nll_loss(logits: Logits, *args: Any, **kwargs: Any) -> Tensor | None:
     if logits.form.sign != 1:
         return None
-    before = logits._replace(form=logits.form._replace(sign=0))
+    before = logits.but(form=logits.form.but(sign=0))
     return _pytorchs_cross_entropy(before, *args, **kwargs)
 
 
@@ -229,9 +226,8 @@ def _gather(logits: Logits, dim: int, index: Tensor, sparse_grad: bool = False) 
     if ids.shape[:-1] != form.input.shape[:-1] or ids.shape[-1] == 0:
         return None
     found = _of_rows(logits, "gather", ids)
-    picked = (
-        found.log_prob * form.sign if form.sign else found.log_prob + found.logsumexp[..., None]
-    )
+    log_probs = found.log_prob
+    picked = log_probs * form.sign if form.sign else log_probs + found.logsumexp[..., None]
     return picked.movedim(-1, form.axis).to(logits.layout.dtype).contiguous()
 
 
@@ -245,7 +241,7 @@ def _logsumexp(logits: Logits, dim: Any, keepdim: bool = False) -> Tensor | None
 def _argmax(logits: Logits, dim: Any = None, keepdim: bool = False) -> Tensor | None:
     if logits.form.sign < 0 or not is_class_axis(logits, dim):
         return None
-    detached = logits._replace(form=logits.form.detached())
+    detached = logits.but(form=logits.form.detached())
     found = _known(logits) or _statistics(detached, "argmax", {}, _any_ids(logits))
     return _reduced(logits, found.argmax, keepdim, torch.int64)
 

@@ -48,15 +48,13 @@ class Settings:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _warn_once(settings: Settings, cause: str) -> None:
+def _warn(cause: str) -> None:
     """The compiler runs this as it traces, since compiled code cannot warn."""
-    if not settings.has_warned:
-        settings.has_warned = True
-        warnings.warn(
-            f"fuse_head could not fuse the loss, since {cause}. "
-            "The result is right, but takes the time and memory of the whole logits.",
-            stacklevel=1,  # The backward pass has no caller that would be of help.
-        )
+    warnings.warn(
+        f"fuse_head could not fuse the loss, since {cause}. "
+        "The result is right, but takes the time and memory of the whole logits.",
+        stacklevel=1,  # The backward pass has no caller that would be of help.
+    )
 
 
 class Outcome:
@@ -66,14 +64,16 @@ class Outcome:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.is_frozen = False  # Gradients were on, but none of the head's tensors needed one.
         self.is_fused = self.has_options = False  # of a result that requires grad
 
     def report(self, cause: str) -> None:
         """Take note of a gradient that does not come from a fused cross-entropy."""
         if self.settings.changes_loss() and not self.has_options:
             raise RuntimeError(self.settings.refusal(cause))
-        if not self.is_fused:
-            _warn_once(self.settings, cause)
+        if not (self.is_fused or self.settings.has_warned):
+            self.settings.has_warned = True
+            _warn(cause)
 
     def watch(self, tensor: Tensor, cause: str) -> None:
         """Report if a gradient reaches the tensor."""
@@ -89,8 +89,8 @@ class Outcome:
             _private.base_of(tensor).register_hook(hook)  # type: ignore[no-untyped-call]
         elif self.settings.changes_loss():  # Only eager code can wait for the backward pass.
             _private.break_graph(self.settings.refusal(cause))
-        else:
-            self.report(cause)
+        elif not self.is_fused:
+            _warn(cause)
 
     def watch_unfused(self, logits: Any, cause: str) -> None:
         """Report of logits that never had a stand-in. A transform hides who needs a gradient."""

@@ -6,44 +6,16 @@ reaches `__torch_dispatch__`, and is given the values. There is no memory for it
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 
 from cylos.torch import _private
-from cylos.torch._fusion import kept
-from cylos.torch._fusion.forms import Form
+from cylos.torch._fusion.exposure import attach, expose, link_to
 from cylos.torch._fusion.hollow import Hollow
-from cylos.torch._fusion.nodes import OfForm, OfValues, Through, recording
-from cylos.torch._fusion.reports import Outcome
-from cylos.torch._fusion.values import Values
+from cylos.torch._fusion.logits import Layout, Logits
 from cylos.torch._support import Deferred
-
-
-class Layout(NamedTuple):
-    """That of the real logits."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    @staticmethod
-    def of(tensor: Tensor) -> "Layout":
-        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
-
-    def blank(self) -> Tensor:
-        """PyTorch's functions take it as they would the logits, and compute nothing."""
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
-
-
-class Logits(NamedTuple):
-    """All that a stand-in knows."""
-
-    form: Form
-    layout: Layout
-    values: Values
-    outcome: Outcome
 
 
 class StandIn(Deferred):
@@ -60,9 +32,9 @@ class StandIn(Deferred):
         """Compiled code cannot change the graph of a stand-in. It sets attributes as it ends."""
         super().__setattr__(name, value)
         if name == "logits":
-            _attach(self)
+            attach(self)
         elif name == "compiled_values":
-            _link(self, *value)
+            link_to(self, *value)
 
     @classmethod
     @_private.compiled_only_inline
@@ -76,7 +48,7 @@ class StandIn(Deferred):
 
 @torch.compiler.disable
 def _handle_eagerly(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if torch.compiler.is_compiling():  # The compiler is examining an argument.
+    if _private.is_compiler_at_work():  # It is examining an argument.
         with _private.without_subclasses():
             return function(*args, **kwargs)
     return StandIn.handle(function, args, kwargs)
@@ -85,7 +57,7 @@ def _handle_eagerly(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
 def stand_in_for(logits: Logits) -> Tensor:
     nothing = torch.empty(0, device=logits.form.input.device)
     if torch.compiler.is_dynamo_compiling():
-        blank = _blank_in_graph(nothing, *logits.layout, bool(logits.form.learned()))
+        blank = _blank_in_graph(nothing, *logits.layout, len(logits.form.learned()) > 0)
         stand_in: StandIn = Tensor.as_subclass(blank, StandIn)
     else:
         stand_in = _blank(nothing, *logits.layout)
@@ -134,7 +106,7 @@ def _blank(nothing: Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> Sta
 def _dispatch(operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
     def values(stand_in: StandIn) -> Tensor:
         with torch.overrides.enable_reentrant_dispatch():  # so that they get their graph
-            exposed = _exposed(stand_in.logits, f"{operator} needs the whole logits")
+            exposed = expose(stand_in.logits, f"{operator} needs the whole logits")
         stand_in.logits.values.memory.is_bypassed = True
         return exposed.detach()
 
@@ -158,98 +130,3 @@ def replaced(nested: Any, replace: Callable[[StandIn], Tensor]) -> Any:
         return {key: replaced(each, replace) for key, each in nested.items()}
     items = [replaced(each, replace) for each in nested]
     return items if isinstance(nested, list) else tuple(items)
-
-
-def is_adopted(stand_in: StandIn) -> bool:
-    """Whether it has been given a graph that its form lacks, as a custom function's result is."""
-    logits = stand_in.logits
-    if not logits.form.learned():
-        return stand_in.requires_grad
-    # A custom function that works in place leaves its own node on its argument.
-    if not logits.values.memory.is_read_without_grad:
-        return False
-    return torch.compiler.is_dynamo_compiling() or stand_in.grad_fn is not stand_in.node
-
-
-def values_of(stand_in: StandIn, cause: str) -> Tensor:
-    """Return the real logits. `cause` ends the sentence "The logits were computed, since..."."""
-    logits = stand_in.logits
-    exposed = _exposed(logits, cause)
-    if torch.compiler.is_dynamo_compiling():
-        stand_in.compiled_values = exposed, logits.values.base().exposed()
-        return exposed
-    if is_adopted(stand_in):
-        through: Tensor = Through.apply(stand_in, [exposed])
-        return through
-    if not torch.is_grad_enabled():
-        logits.values.memory.is_read_without_grad = logits.values.memory.is_bypassed = True
-    if _is_outdated(stand_in) and torch.is_grad_enabled():
-        link(stand_in, exposed)
-    elif _is_outdated(stand_in) and (node := stand_in.grad_fn) is not None:
-        vars(node)["is_outdated"] = True
-    return exposed
-
-
-def _exposed(logits: Logits, cause: str) -> Tensor:
-    base = logits.values.base()
-    is_first, device = not base.tensor, logits.form.input.device.type
-    with torch.autocast(device, enabled=False):
-        if torch.compiler.is_dynamo_compiling():
-            with torch.enable_grad():
-                exposed = logits.values.exposed()
-        else:
-            with recording():
-                exposed = logits.values.exposed()
-            if is_first:
-                base.memory.first_node = base.exposed().grad_fn
-    if is_first:
-        logits.outcome.watch(base.exposed(), cause)
-    return exposed
-
-
-def _is_outdated(stand_in: Any) -> bool:
-    """Whether the values have been written to, and so have a graph that the stand-in lacks."""
-    base = stand_in.logits.values.base()
-    node = base.exposed().grad_fn
-    return node is not base.memory.first_node and node is not stand_in.right_as_of
-
-
-@torch.compiler.disable
-def _attach(stand_in: StandIn) -> None:
-    form, _, values, outcome = stand_in.logits
-    if values.is_exposed():
-        with recording():
-            link(stand_in, values.exposed())
-    elif form.learned():
-        with recording():
-            OfForm.apply(stand_in, outcome, form.options(), *form.tensors())
-        stand_in.node = stand_in.grad_fn
-    if not form.learned():
-        _keep_few(stand_in)
-
-
-def _keep_few(stand_in: StandIn) -> None:
-    """Compute the logits that have been kept for long, if their copy of the weight is larger.
-
-    Otherwise a list of each batch's small logits would hold as many copies of the weight.
-    """
-    if stand_in.logits.outcome.is_captured:
-        return
-    for earlier in kept.outlasting(stand_in, stand_in.logits.outcome):
-        form, layout, _, outcome = earlier.logits
-        if earlier.numel() < form.weight.numel() and not earlier.requires_grad:
-            values = Values.at(_exposed(earlier.logits, "they were kept").detach())
-            vars(earlier)["logits"] = Logits(form.emptied(), layout, values, outcome)
-
-
-def link(stand_in: Any, exposed: Tensor) -> None:
-    """From now on, pass the stand-in's gradient to the values, as they are now."""
-    _link(stand_in, exposed, stand_in.logits.values.base().exposed())
-
-
-@torch.compiler.disable
-def _link(stand_in: StandIn, exposed: Tensor, base: Tensor) -> None:
-    if exposed.requires_grad:
-        with recording():
-            OfValues.apply(stand_in, exposed)
-        stand_in.node, stand_in.right_as_of = stand_in.grad_fn, base.grad_fn

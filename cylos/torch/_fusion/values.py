@@ -7,6 +7,7 @@ under `no_grad` is recorded after a `detach`, and one that autocast concerns wit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -76,7 +77,7 @@ class Values(NamedTuple):
         return self if self.parent is None else self.parent.base()
 
     def is_exposed(self) -> bool:
-        return bool(self.base().tensor)
+        return len(self.base().tensor) > 0
 
     def viewed(self, view: Operation) -> "Values":
         self.memory.has_views = True
@@ -99,6 +100,8 @@ class Values(NamedTuple):
         if not self.tensor and self.parent is not None:
             self.tensor.append(self.view.on(self.parent.exposed()))
         elif not self.tensor:
-            result, self.memory.recipe = self.memory.recipe.result(), None
+            result = self.memory.recipe.result()
+            if not torch.compiler.is_dynamo_compiling():  # whose code may yet look for it there
+                self.memory.recipe = None
             self.tensor.append(result.clone() if self.memory.has_copies else result)
         return self.tensor[0]

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from cylos._core.declarations import options
 from cylos._ops.token_statistics import TokenStatistics
+from cylos.torch import _private
 from cylos.torch._catalogue import Arguments, Entry, tensors_among
 from cylos.torch._options import unboxed
 from cylos.torch._routing import evaluate
@@ -18,6 +19,7 @@ from cylos.torch._sharded.shards import OfHead, OfLogits, Vocabulary, replicated
 from cylos.torch._support import chosen_axis, obstacle_among, result_dtype
 
 
+@_private.eager_on_2_10
 def evaluate_distributed(entry: Entry, arguments: Arguments, dtype: torch.dtype | None) -> Any:
     """Return replicated results, or None if the tensors are placed in some other way."""
     tensors, first = tensors_among(arguments), arguments["input"]

@@ -230,7 +230,8 @@ def check_compiled(rank, ranks):
     mesh = init_device_mesh("cpu", (ranks,))
     for check in True, False:  # A check reads the labels, which ends the graph.
         torch.compiler.reset()
-        function = torch.compile(linear_cross_entropy, backend="aot_eager", fullgraph=not check)
+        is_whole = not check and torch.__version__ >= "2.11"
+        function = torch.compile(linear_cross_entropy, backend="aot_eager", fullgraph=is_whole)
         compare(mesh, function, head(7), target=LABELS, label_smoothing=0.1, check=check)
 
 

@@ -143,6 +143,9 @@ def test_a_transform_does_not_lose_the_options():
 def test_other_uses_beside_a_fused_loss_say_nothing():
     fused, plain, input = pair(**OPTIONS)
     fused(input).softmax(-1)  # which leads to no gradient
+    with torch.no_grad():
+        reference = fused(input)
+    functional.mse_loss(plain(input), reference).backward()
     logits, wanted = fused(input), plain(input)
     loss = logits.logsumexp(-1).mean() + flat_entropy(logits) + logits.sin().mean()
     total = wanted.logsumexp(-1).mean() + with_options(wanted) + wanted.sin().mean()

@@ -160,6 +160,10 @@ OUTSIDE = {
 }
 
 
+# From PyTorch 2.14, these end the graph too.
+ASSIGNING = ["written through a view", "masked in place"] * (torch.__version__ >= "2.14")
+
+
 def check(use, run, **options):
     fused, plain, input = pair(**options)
     wanted = with_grads(use(plain(input)), plain, input, BIAS, SCALE)
@@ -200,7 +204,7 @@ def test_code_that_pytorch_does_not_announce_gets_values_and_gives_gradients(use
 @pytest.mark.parametrize("name", [*FUSED, *COMPUTED, *OUTSIDE])
 def test_compiled(name, part, compiled, monkeypatch):
     def run(head, use, input):
-        whole = name not in OUTSIDE
+        whole = name not in (*OUTSIDE, *ASSIGNING)
         if part == "both":
             return compiled(eagerly, fullgraph=whole)(head, use, input)
         if part == "head":
