@@ -58,7 +58,7 @@ include "cpu/kernels/softmax/driver.pxi"
 
 include "cpu/kernels/labelled/driver.pxi"
 
-include "cpu/kernels/products/bfloat16.pxi"
+include "cpu/kernels/products/matrices.pxi"
 
 # Generated: it includes the files of cpu/kernels/ops/ that the kernels declare, and lists ENTRIES.
 include "operators.pxi"

@@ -74,13 +74,13 @@ def launch(
     return None
 
 
-def multiplies_bfloat16() -> bool:
-    """Whether `multiply_bfloat16` may be called, and is faster than a product of float32."""
-    return bool(_kernels.MULTIPLIES_BFLOAT16)
+def has_fast_products() -> bool:
+    """Whether `multiply_matrices` may be called, and is faster than PyTorch's own product."""
+    return bool(_kernels.HAS_FAST_PRODUCTS)
 
 
-def multiply_bfloat16(a: Array, b: Array, out: Array, accumulates: bool) -> None:
+def multiply_matrices(a: Array, b: Array, out: Array, accumulates: bool, threads: int) -> None:
     """Write a @ b to a float32 `out`, or add it. Its rows or its columns must be dense."""
     if out.strides[1] != out.itemsize and out.shape[1] > 1:
         a, b, out = b.T, a.T, out.T
-    _kernels.multiply_bfloat16(a, b, out, accumulates, get_num_threads())
+    _kernels.multiply_matrices(a, b, out, accumulates, threads)

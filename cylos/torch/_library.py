@@ -7,6 +7,7 @@ Each product is given its result, which keeps autocast from changing its type.
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
@@ -14,11 +15,13 @@ from torch.utils.dlpack import from_dlpack
 from cylos._core.arrays.conversion import Array
 from cylos._core.arrays.dtypes import Dtype
 from cylos._core.library import Library
+from cylos._threads import get_num_threads
 from cylos.cpu import _backend as cpu
 from cylos.gpu._backend import Backend
 from cylos.gpu._library import GpuLibrary
 from cylos.torch._memory import torch_dtype
 
+_LEAST = 128  # cylos's product pads lengths to multiples of 64, which costs shorter ones too much.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
@@ -26,21 +29,26 @@ class HostLibrary(Library):
     """PyTorch multiplies NumPy's arrays, which have huge pages and cost less to index.
 
     On the CPU it would round a product of halves to a half. So cylos multiplies bfloat16 itself
-    where the processor is fast at that, and otherwise halves are widened.
+    where the processor is fast at that, and otherwise halves are widened. On those processors it is
+    also the faster at float32.
     """
 
     multiplies_in_blocks = False
     alignment_of_halves = 2
 
     def multiplies_halves(self, dtype: Dtype) -> bool:
-        return _is_bfloat16(dtype) and cpu.multiplies_bfloat16()
+        return _is_bfloat16(dtype) and cpu.has_fast_products()
 
     def can_accumulate(self, factor: Array) -> bool:
         return True
 
     def multiply_matrices(self, a: Array, b: Array, out: Array, accumulates: bool) -> None:
         if _is_bfloat16(a.dtype):
-            cpu.multiply_bfloat16(a, b, out, accumulates)
+            cpu.multiply_matrices(a, b, out, accumulates, get_num_threads())
+        elif (
+            a.dtype == np.float32 and min(*a.shape, *b.shape) >= _LEAST and cpu.has_fast_products()
+        ):
+            cpu.multiply_matrices(a, b, out, accumulates, torch.get_num_threads())
         else:
             _multiply(from_dlpack(a), from_dlpack(b), from_dlpack(out), accumulates)
 

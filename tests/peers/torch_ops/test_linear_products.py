@@ -29,7 +29,7 @@ HALVES = [torch.bfloat16, torch.float16]
 @pytest.fixture(params=["as on this processor", "widened"])
 def either_way(request, monkeypatch):
     if request.param == "widened":
-        monkeypatch.setattr(cpu, "multiplies_bfloat16", lambda: False)
+        monkeypatch.setattr(cpu, "has_fast_products", lambda: False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
@@ -42,6 +42,17 @@ def test_the_number_of_products(compiled, several_chunks, name, is_compiled, is_
         found = results(compiled(function) if is_compiled else function, *tensors)
     assert products.count == count
     assert_near(found, exact_results(function, *tensors))
+
+
+@pytest.mark.parametrize("max_memory", [None, 125_000])
+def test_a_float32_head_that_is_large_enough_for_cyloss_own_product(either_way, max_memory):
+    tensors = [torch.randn(shape).div(4).requires_grad_() for shape in [(290, 131), (201, 131)]]
+    target = torch.randint(201, (290,))
+
+    def function(input, weight):
+        return cylos.torch.linear_cross_entropy(input, weight, target, max_memory=max_memory)
+
+    assert_near(results(function, *tensors), exact_results(function, *tensors))
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)

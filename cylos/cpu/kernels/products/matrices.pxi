@@ -1,15 +1,17 @@
-# The product of two bfloat16 matrices, summed and stored in float32.
+# The product of two bfloat16 or two float32 matrices, summed and stored in float32.
 #
-# A linear head needs this for its logits and its totals. On the CPU, NumPy has no such product and
-# PyTorch rounds its result to bfloat16. Widening the factors instead takes twice as long or more.
+# A linear head needs this for its logits and its totals. On the CPU, NumPy has no such product of
+# bfloat16, and PyTorch rounds its result. On AMD's processors, PyTorch's product of float32 reaches
+# only half of their speed.
 #
-# The processor multiplies *pairs*: two neighbours along the axis that is summed. Both factors are
-# seen as *lines* along that axis, which are the first one's rows and the second one's columns.
+# The processor multiplies *pairs* of 16 bits: two bfloat16 that are neighbours along the axis that
+# is summed, or the two halves of one float32. Both factors are seen as *lines* along that axis,
+# which are the first one's rows and the second one's columns.
 # CHUNK lines are copied to a *panel*, which has a chunk for each pair, with a lane for each line.
 # Two panels give a square of the product. Every element is summed in the same order, wherever it
 # lies, so a row's bits depend neither on the other rows nor on the threads.
 
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 cdef extern from "bfloat16.h" nogil:
     bint has_fast_pair_products()
@@ -25,17 +27,17 @@ cdef enum:
     SUMMED_ROWS = 4
     SUMMED_VECTORS = 4
 
-# Strides are in elements.
+# `length` and the strides are in halves of pairs.
 ctypedef struct Lines:
     const uint16_t* data
     index count, pitch
-    index length, stride
+    index length, stride, within  # between pairs, and between the halves of one
 
 ctypedef struct Product:
     Lines rows, columns
     float* out  # whose rows are dense
     index out_pitch
-    bint accumulates
+    bint accumulates, is_float32
     index height, width  # of a task's part
 
 
@@ -49,28 +51,35 @@ cdef inline void interleave(
 
 cdef void fill_panel(const Lines* lines, index line, index start, uint32_t* panel) noexcept nogil:
     """Copy from that line and that element on. Zeros stand for whatever lies past their ends."""
-    cdef const uint16_t* first = lines.data + line * lines.pitch + start * lines.stride
-    cdef index count = min(lines.count - line, <index>CHUNK), stride = lines.stride
+    cdef const uint16_t* first = lines.data + line * lines.pitch + start // 2 * lines.stride
+    cdef index count = min(lines.count - line, <index>CHUNK), within = lines.within
     cdef index length = min(lines.length - start, <index>(2 * PANEL_PAIRS)), pairs = length // 2
     cdef index done = 0, pair, i
+    cdef bint is_aligned = (<uintptr_t>first | 2 * lines.pitch) % sizeof(float) == 0
     if count < CHUNK:
         memset(panel, 0, ceil_div(length, 2) * CHUNK * sizeof(uint32_t))
-    if stride == 1 and (<uintptr_t>first | 2 * lines.pitch) % sizeof(float) == 0:
+    if within == 1 and lines.stride == 2 and is_aligned:
         done = transpose_rows(<float*>first, lines.pitch // 2, count, <float*>panel, pairs, True)
     first += done * lines.pitch
     for pair in range(pairs):
         if lines.pitch == 1 and count - done == CHUNK:  # With constants, the loop is vectorised.
-            interleave(first, first + stride, CHUNK, 1, panel)
+            interleave(first, first + within, CHUNK, 1, panel)
+        elif lines.pitch == 2 and within == 1 and count - done == CHUNK:
+            memcpy(panel, first, CHUNK * sizeof(uint32_t))
         else:
-            interleave(first, first + stride, count - done, lines.pitch, panel + done)
-        first, panel = first + 2 * stride, panel + CHUNK
+            interleave(first, first + within, count - done, lines.pitch, panel + done)
+        first, panel = first + lines.stride, panel + CHUNK
     if length % 2:
         for i in range(count):
             panel[i] = first[(i - done) * lines.pitch]
 
 
-cdef void multiply_panels(
-    const uint32_t* rows, const uint32_t* columns, index pairs, float* square
+cdef inline floats add_products(floats sums, floats a, floats b, bint is_float32) noexcept nogil:
+    return multiply_add(a, b, sums) if is_float32 else add_pair_products(sums, a, b)
+
+
+cdef inline void multiply_panels(
+    const uint32_t* rows, const uint32_t* columns, index pairs, float* square, bint is_float32
 ) noexcept nogil:
     cdef floats[SUMMED_ROWS][SUMMED_VECTORS] sums
     cdef floats[SUMMED_VECTORS] of_columns
@@ -88,7 +97,7 @@ cdef void multiply_panels(
                 for r in range(SUMMED_ROWS):
                     of_row = repeated_pair(rows + pair * CHUNK + row + r)
                     for v in range(SUMMED_VECTORS):
-                        sums[r][v] = add_pair_products(sums[r][v], of_row, of_columns[v])
+                        sums[r][v] = add_products(sums[r][v], of_row, of_columns[v], is_float32)
             for r in range(SUMMED_ROWS):
                 for v in range(SUMMED_VECTORS):
                     vectors_of(square + (row + r) * CHUNK + column)[v] = sums[r][v]
@@ -124,7 +133,10 @@ cdef void product_task(const Job* job, Task* task) noexcept nogil:
         for i in range(tall):
             fill_panel(&product.rows, top + i * CHUNK, start, rows)
             for j in range(wide):
-                multiply_panels(rows, columns + j * PANEL_SIZE, pairs, square)
+                if product.is_float32:  # With a constant, each call gets a loop of its own.
+                    multiply_panels(rows, columns + j * PANEL_SIZE, pairs, square, True)
+                else:
+                    multiply_panels(rows, columns + j * PANEL_SIZE, pairs, square, False)
                 store_square(
                     product, top + i * CHUNK, left + j * CHUNK, square, product.accumulates or start
                 )
@@ -156,23 +168,26 @@ cdef int run_product(Product* product, int threads) except -1 nogil:
 
 
 cdef Lines rows_of(cnp.ndarray matrix):
-    cdef index size = cnp.PyArray_ITEMSIZE(matrix)
+    cdef index halves = cnp.PyArray_ITEMSIZE(matrix) // 2, step = cnp.PyArray_STRIDE(matrix, 1) // 2
     return Lines(
         <const uint16_t*>cnp.PyArray_DATA(matrix),
         cnp.PyArray_DIM(matrix, 0),
-        cnp.PyArray_STRIDE(matrix, 0) // size,
-        cnp.PyArray_DIM(matrix, 1),
-        cnp.PyArray_STRIDE(matrix, 1) // size,
+        cnp.PyArray_STRIDE(matrix, 0) // 2,
+        cnp.PyArray_DIM(matrix, 1) * halves,
+        step if halves == 2 else 2 * step,
+        1 if halves == 2 else step,
     )
 
 
-MULTIPLIES_BFLOAT16 = has_fast_pair_products()  # Asking is slow in a virtual machine.
+HAS_FAST_PRODUCTS = has_fast_pair_products()  # Asking is slow in a virtual machine.
 
 
-def multiply_bfloat16(a, b, cnp.ndarray out, bint accumulates, int threads):
+def multiply_matrices(a, b, cnp.ndarray out, bint accumulates, int threads):
     """Write a @ b to `out`, or add it. All are aligned and not empty, and `out` has dense rows."""
     cdef float* data = <float*>cnp.PyArray_DATA(out)
-    cdef index pitch = rows_of(out).pitch
-    cdef Product product = Product(rows_of(a), rows_of(b.T), data, pitch, accumulates, 0, 0)
+    cdef index pitch = cnp.PyArray_STRIDE(out, 0) // <index>sizeof(float)
+    cdef Product product = Product(
+        rows_of(a), rows_of(b.T), data, pitch, accumulates, a.itemsize == sizeof(float), 0, 0
+    )
     with nogil:
         run_product(&product, threads)
