@@ -19,7 +19,8 @@ from cylos.torch._fusion.logits import Layout, Logits
 from cylos.torch._fusion.reports import Outcome, Settings
 from cylos.torch._fusion.stand_ins import StandIn, stand_in_for
 from cylos.torch._fusion.values import Operation, Recipe, Values
-from cylos.torch._support import is_plain, obstacle_in
+from cylos.torch._memory import allocate
+from cylos.torch._support import is_plain, is_wrapper, obstacle_in
 
 
 class FusedLinear(nn.Linear):
@@ -138,7 +139,13 @@ def _obstacle_among(tensors: list[Tensor]) -> str | None:
 def _copied(tensor: Tensor) -> Tensor:
     device = tensor.device.type
     is_cast = torch.is_autocast_enabled(device) and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype(device) if is_cast else tensor.dtype, copy=True)
+    dtype = torch.get_autocast_dtype(device) if is_cast else tensor.dtype
+    if torch.compiler.is_dynamo_compiling() or is_wrapper(tensor):
+        return tensor.to(dtype, copy=True)
+    # This memory has huge pages, without which a copy on the CPU takes several times as long.
+    return allocate(torch.empty_like(tensor, dtype=dtype, device="meta"), tensor.device).copy_(
+        tensor
+    )
 
 
 def _is_usual(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
