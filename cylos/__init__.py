@@ -14,7 +14,7 @@ from cylos._ops.binary import (
 from cylos._ops.counts import negative_binomial_nll_loss
 from cylos._ops.ctc import ctc_loss
 from cylos._ops.custom.loss import custom_loss
-from cylos._ops.dice import dice_loss
+from cylos._ops.dice.loss import dice_loss
 from cylos._ops.distances import cosine_embedding_loss, triplet_margin_loss
 from cylos._ops.distillation import distillation_loss
 from cylos._ops.likelihood import gaussian_nll_loss, kl_div, poisson_nll_loss, tweedie_loss

@@ -17,6 +17,8 @@ DRIVER = 4
 # The exception is ops/, where a file may use another only if both are parts of one operator.
 PARTS_OF_ONE_OPERATOR = {
     ("cross_entropy_product.cuh", "cross_entropy.cuh"),
+    ("dice_gradient.cuh", "dice_slopes.cuh"),
+    ("dice_sigmoid.cuh", "dice_slopes.cuh"),
     ("half_distillation.cuh", "distillation.cuh"),
     ("token_statistics.cuh", "token_lists.cuh"),
 }

@@ -1,4 +1,4 @@
-"""Fit the polynomials behind the kernels' exp and log, and print them as Cython or CUDA.
+"""Fit the polynomials behind the kernels' functions, and print them as Cython or CUDA.
 
     python tools/fit_polynomials.py > cylos/cpu/kernels/math/polynomials.pxi
     python tools/fit_polynomials.py --cuda > cylos/gpu/kernels/math/polynomials.cuh
@@ -22,6 +22,7 @@ ON_THE_GPU = {
     "log1p_remainder_to_one": ["float"],
     "log1p_remainder_from_minus_half": ["float"],
     "log_gamma_near_two": ["float", "double"],
+    "normal_excess_fit": ["float", "double"],
 }
 
 Function = Callable[[mpf], mpf]
@@ -59,6 +60,11 @@ def atanh_sensitivity(z: mpf) -> mpf:
 
 def log_gamma_ratio(r: mpf) -> mpf:
     return mp.loggamma(2 + r) / r
+
+
+def normal_excess_ratio(t: mpf) -> mpf:
+    y = 3 * (1 + t) / (1 - t)
+    return (y + 3) * (mp.npdf(y) / mp.ncdf(-y) - y)
 
 
 FITS = [
@@ -126,6 +132,15 @@ FITS = [
         lambda r: 1 / log_gamma_ratio(r),
         (-0.5, 0.5),
         {"float": 8, "double": 18},
+    ),
+    Fit(
+        "normal_excess_fit",
+        "(y + 3) E[Z - y | Z > y] for a standard normal Z, at x = (y - 3) / (y + 3) for y >= 0",
+        normal_excess_ratio,
+        lambda t: 1 / normal_excess_ratio(t),
+        (-1, 1),
+        {"float": 12, "double": 26},
+        single_steps=3,
     ),
 ]
 

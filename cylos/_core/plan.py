@@ -11,6 +11,7 @@ A backend may move kept axes innermost instead. Each group is then a column of a
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import zip_longest
 from math import prod
 from typing import Any, NamedTuple, Self
 
@@ -57,6 +58,7 @@ class Operand(NamedTuple):
     class_stride: int
     bounds: Bounds | None
     dim_stride: int = 0  # along its other named dimension
+    offset: int = 0  # from the array's address
 
     @property
     def code(self) -> int:
@@ -133,10 +135,11 @@ class Plan:
         dim, own_axis = view.own_dim or (None, None)
         item, within = divmod(position, self.classes if dim is None else self.dims[dim])
         coordinates = self.space.coordinates(item, within)
-        return tuple(
+        index = (
             within if axis == own_axis else 0 if place is None else coordinates[place]
             for axis, place in enumerate(view.placement)
         )
+        return tuple(map(sum, zip_longest(index, view.start, fillvalue=0)))
 
     @cached_property
     def operands(self) -> dict[str, Operand]:
@@ -146,7 +149,7 @@ class Plan:
     def _operand(self, role: str, view: View) -> Operand:
         space, strides = self.space, view.all_strides
         per_group = ["value"] if self.scales_each_item else ["value", "grad_output", "denominator"]
-        per_group += self.kernel.class_sums
+        per_group += self.kernel.group_sums
         axes = space.kept + space.inner if role in per_group else space.item_axes
         merged = _merge((space.shape[axis], strides[axis]) for axis in reversed(axes))
         if len(merged) > MAX_AXES:
@@ -159,7 +162,7 @@ class Plan:
         dim_strides += [strides[axis] for _, axis in space.dim_axes]
         [dim_stride] = [stride for stride in dim_strides if stride] or [0]
         bounds = self.bounds.get(view.name)
-        return Operand(view.name, view.dtype, merged, class_stride, bounds, dim_stride)
+        return Operand(view.name, view.dtype, merged, class_stride, bounds, dim_stride, view.offset)
 
 
 class Allocation(NamedTuple):

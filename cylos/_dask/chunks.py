@@ -37,7 +37,10 @@ def choose_grid(arrays: Mapping[str, Array], axes: CallAxes, whole: Collection[i
 
 def cut(array: Array, placement: Placement, grid: Grid) -> Array:
     places = zip(placement, array.shape, strict=True)
-    chunks = tuple((length,) if axis is None else grid[axis] for axis, length in places)
+    # An axis that is not cut keeps its own length, of which the call may see only a part.
+    chunks = tuple(
+        (length,) if axis is None or len(grid[axis]) == 1 else grid[axis] for axis, length in places
+    )
     return array.rechunk(chunks) if is_dask_array(array) else da.from_array(array, chunks)
 
 

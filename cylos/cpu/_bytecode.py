@@ -20,7 +20,8 @@ from cylos._core.tracing.program import CONDITIONS, Program, Step, program_for, 
 # These take their operands from memory, and are called as the primitives are.
 FUNCTIONS = (
     *("exp_any", "exp_nonpositive", "exp_remainder_to_one", "log_any", "log1p_any", "log1p_to_one"),
-    *("tanh_any", "sech_squared", "log_gamma_near_two", "nearest_whole", "power_any"),
+    *("tanh_any", "sech_squared", "log_gamma_near_two", "normal_excess_fit", "nearest_whole"),
+    "power_any",
 )
 OPERATIONS = (
     *("stop", "load", "store", "constant", "option", "negative", "magnitude", "square_root"),
@@ -83,7 +84,7 @@ class _Line(NamedTuple):
 
 def bytecode_for(plan: Plan) -> Bytecode | None:
     """Return None for a kernel that is compiled."""
-    if plan.kernel.is_built_in or not isinstance(plan.kernel, Formula):
+    if not isinstance(plan.kernel, Formula) or plan.kernel.is_compiled:
         return None
     roles = {plan.summed_grad} if plan.summed_grad else {*plan.results}
     roles |= {GRAD_ROLES[0]} if "hessian" in roles else set()  # whose NaN the Hessian takes

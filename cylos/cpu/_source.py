@@ -3,7 +3,7 @@
 from cylos._core.arrays import dtypes
 from cylos._core.declarations.formula import (
     ARGUMENT_ROLES,
-    BUILT_IN_ARGUMENTS,
+    COMPILED_ARGUMENTS,
     GRAD_ROLES,
     INLINED,
     MAX_ARGUMENTS,
@@ -69,7 +69,7 @@ def _constants() -> str:
     constants |= {"option_slots": max(len(options), MAX_OPTIONS), "dim_slots": len(dims)}
     constants |= {"roles": len(roles), "max_operands": MAX_OPERANDS, "max_options": MAX_OPTIONS}
     constants |= {"max_arguments": MAX_ARGUMENTS, "max_axes": MAX_AXES}
-    constants |= {"built_in_arguments": BUILT_IN_ARGUMENTS}
+    constants |= {"compiled_arguments": COMPILED_ARGUMENTS}
     constants |= {f"op_{operation}": i for i, operation in enumerate(OPERATIONS)}
     lines = ["cdef enum:", *(f"    {name.upper()} = {n}" for name, n in constants.items())]
     lines += [f"cdef enum Dtype:\n    {', '.join(dtypes.NAMES).upper()}", f"ROLE_NAMES = {roles}"]

@@ -55,7 +55,10 @@ class Launcher:
         self._jobs: dict[tuple[bool, ...], list[bytes]] = {}
         self._kernels: dict[tuple[bool, ...], list[CudaKernel]] = {}
         self._starts: dict[tuple[bool, ...], list[_Starts]] = {}
-        self._arrays = [(offset_of_operand(plan, r), view.name) for r, view in plan.views.items()]
+        self._arrays = [
+            (offset_of_operand(plan, role), view.name, view.offset)
+            for role, view in plan.views.items()
+        ]
         self._options = [(offset_of_option(i), name) for i, name in enumerate(plan.kernel.options)]
         self._in_packs = _arrays_in_packs(plan) if plan.is_aligned else []
         sizes = {
@@ -118,9 +121,9 @@ class Launcher:
         for planned, starts in self._starts.get(are_zero) or self._prepare(options, are_zero):
             job = bytearray(planned)
             set_address(job, _FAULT, fault)
-            for offset, name in self._arrays:
+            for offset, name, start in self._arrays:
                 if type(address := addresses[name]) is int:
-                    set_address(job, offset, address)
+                    set_address(job, offset, address + start)
                 else:
                     set_host_scalar(job, offset, address)
             for offset, _, address in memory:

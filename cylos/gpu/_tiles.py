@@ -63,7 +63,7 @@ def tile_for(
 
 def _is_of_each_item(plan: Plan, role: str) -> bool:
     """Whether the kernel reads or writes it for every item."""
-    if role not in plan.views or role in plan.kernel.class_sums:
+    if role not in plan.views or role in plan.kernel.group_sums:
         return False
     if plan.space.class_axis is not None and role in plan.results:
         return plan.operands[role].class_stride != 0

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from cylos._core.arrays.conversion import stand_in
 from cylos._core.arrays.views import views_of
 from cylos._core.calls.evaluation import pick
+from cylos._core.declarations.operator import Declaration
 from cylos._core.declarations.options import optional_axes
-from cylos._core.declarations.shapes import own_length, result_axes
+from cylos._core.declarations.shapes import own_length, result_lengths
 from cylos._core.operator import Differentiable, unbatched
 from cylos._core.planning.aligned_call import aligned_parts
-from cylos._core.planning.query import Query
 from cylos._ops.custom.loss import CustomLoss
 from cylos.jax._autodiff import evaluate
 from cylos.jax._callbacks import Arrays, Result, Static, as_bits
@@ -87,7 +87,8 @@ class _Function:
 
         # A real number goes in as an operand, so that another value compiles nothing.
         floats = {n: as_bits(options.pop(n)) for n in self._numbers if options.get(n) is not None}
-        static = Static(loss, (*options.items(),), _results(call.query, arrays))
+        every = {name: p.default for name, p in self.__signature__.parameters.items()} | options
+        static = Static(loss, (*options.items(),), _results(loss._declaration, arrays, every))
         return pick(self._evaluate(static, arrays | numbers | floats), returned)
 
     def __repr__(self) -> str:
@@ -97,15 +98,16 @@ class _Function:
         return wrap, (self._loss,)
 
 
-def _results(query: Query, arrays: Arrays) -> tuple[Result, ...]:
-    declaration, results = query.declaration, []
+def _results(
+    declaration: Declaration, arrays: Arrays, options: dict[str, Any]
+) -> tuple[Result, ...]:
+    results = []
     first, shapes = arrays[declaration.first], {name: a.shape for name, a in arrays.items()}
     floats = jnp.float64 if first.dtype == jnp.float64 else jnp.float32
-    asked = query.settings.axis, query.reduction, query.reduce_axes
-    for name, axes in result_axes(declaration, first.shape, *asked).items():
+    for name, lengths in result_lengths(declaration, first.shape, options).items():
         dtype = jax.dtypes.canonicalize_dtype(declaration.results[name].dtype or floats)
-        shape = (*(first.shape[axis] for axis in axes), *own_length(declaration, name, shapes))
-        results.append(Result(name, jax.ShapeDtypeStruct(shape, dtype), axes))
+        shape = (*lengths.values(), *own_length(declaration, name, shapes))
+        results.append(Result(name, jax.ShapeDtypeStruct(shape, dtype), (*lengths,)))
     return tuple(results)
 
 

@@ -101,9 +101,13 @@ def _axes(name: str, value: Any) -> list[Any]:
     return [_integer(name, axis) for axis in axes]
 
 
-def _reduction(name: str, value: Any) -> str:
-    """The loss checks a string, since it may know more than the usual three."""
-    return value if isinstance(value, str) else options.choice(name, value, REDUCTIONS)
+def _word(name: str, value: Any) -> str:
+    """The loss checks a string itself, since only it knows its choices."""
+    if isinstance(value, str):
+        return value
+    if name == "reduction":
+        return options.choice(name, value, REDUCTIONS)
+    raise ValueError(f"{name} is {options.shown(value)}, expected a string")
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -127,5 +131,5 @@ _CONVERSIONS: dict[str, Callable[[str, Any], Any]] = {
     "int": _integer,
     "int[]": _axes,
     "bool": _flag,
-    "str": _reduction,
+    "str": _word,
 }

@@ -21,6 +21,7 @@ _OPTION_TYPES = {
     int | None: "int?",
     float: "float",
     float | None: "float?",
+    str: "str",
 }
 # Exported programs pass these by position, so new ones go last.
 _COMMON_TYPES = {

@@ -17,7 +17,7 @@ from cylos._core.arrays.tensors import plain_tensor
 from cylos._core.calls.evaluation import evaluate_for
 from cylos._core.declarations.arguments import CoreAxis
 from cylos._core.declarations.kernel import grad_of
-from cylos._core.declarations.shapes import own_length, result_axes
+from cylos._core.declarations.shapes import own_length, result_lengths
 from cylos._core.operator import over_leading_axes
 from cylos.torch._callers import operands_of, with_caller
 from cylos.torch._catalogue import Arguments, Entry, tensors_among
@@ -158,17 +158,15 @@ def blank_values(entry: Entry, arguments: Arguments, device: torch.device) -> di
     declaration, batch_dims = entry.declaration, arguments["batch_dims"]
     batch, shape = first.shape[:batch_dims], first.shape[batch_dims:]
     reduction = arguments.get("reduction", "none")
-    found = result_axes(
-        declaration, shape, arguments.get("axis"), reduction, arguments.get("reduce_axes")
-    )
+    found = result_lengths(declaration, shape, arguments)
     computing = _computing_dtype(first)
     if reduction == "none" and declaration.core_axis is CoreAxis.NONE:  # in `first`'s memory order
         return {name: torch.empty_like(first, dtype=computing, device=device) for name in found}
     blanks, shapes = {}, {name: tensor.shape for name, tensor in tensors_among(arguments).items()}
-    for name, axes in found.items():
+    for name, along_axes in found.items():
         own = declaration.results[name].dtype
         dtype = torch_dtype(own) if own else computing if reduction == "none" else torch.float64
-        lengths = (*batch, *(shape[axis] for axis in axes), *own_length(declaration, name, shapes))
+        lengths = (*batch, *along_axes.values(), *own_length(declaration, name, shapes))
         blanks[name] = first.new_empty(lengths, dtype=dtype, device=device)
     return blanks
 
@@ -192,7 +190,7 @@ def _define(
     declared = [f"{type_} {parameter}" for parameter, type_ in types.items()]
     optional = takewhile(lambda n: n in defaults or types[n].endswith("?"), reversed([*types]))
     for i, parameter in enumerate(optional, 1):
-        declared[-i] += f"={defaults.get(parameter)}"
+        declared[-i] += f"={defaults.get(parameter)!r}"
     parameters = ", ".join(declared).encode("ascii", "backslashreplace").decode().replace("\\", "_")
     schema = f"{name}({parameters}) -> ({', '.join(['Tensor'] * results)})"
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))

@@ -34,9 +34,13 @@ LOSSES_OF_FORMAT_1 = (
 )
 # Format 2 calls these without `batch_dims`, and with `axis` straight after the arrays.
 _UNBATCHED_IN_FORMAT_2 = ("token_statistics", "linear_token_statistics")
-# Stored programs pass their arguments by position, and lack these options. They also lack the
+# Stored programs pass their arguments by position, and lack these keywords. They also lack the
 # tensors that stand for float options, so those can still come last.
 _LATER_OPTIONS = {
+    "dice_loss": (
+        *("activation", "per_sample", "include_background", "weight", "alpha", "beta"),
+        "cross_entropy_weight",
+    ),
     "distillation_loss": ("softcap", "teacher_softcap"),
     "token_statistics": ("softcap",),
     "linear_cross_entropy": ("logit_scale", "max_memory"),

@@ -108,7 +108,8 @@ def _pytorchs_axis(entry: Entry, first: Tensor) -> int:
 
 def chosen_axis(entry: Entry, first: Tensor) -> int:
     """For a call that gives none."""
-    return _pytorchs_axis(entry, first) if entry.counterpart else _default_axis(first)
+    is_of_images = entry.counterpart or entry.name == "dice_loss"
+    return _pytorchs_axis(entry, first) if is_of_images else _default_axis(first)
 
 
 def _default_axis(input: Tensor) -> int:
@@ -129,6 +130,8 @@ def has_usual_shapes(entry: Entry, tensors: dict[str, Tensor]) -> bool:
     if entry.declaration.head:
         weight = tensors["linear_weight"]
         return weight.ndim == 2 and guard_or_true(weight.shape[0] > 0)
+    if entry.counterpart is None:
+        return True
     shape, axis = tensors[entry.first].shape, _pytorchs_axis(entry, tensors[entry.first])
     if entry.declaration.core_axis is CoreAxis.CHOSEN and len(shape) == 0:
         return False

@@ -41,6 +41,12 @@ class View(NamedTuple):
     # A named dimension that the first array lacks, and the array's own axis along it, or None
     # if the view repeats the array there.
     own_dim: tuple[str, int | None] | None = None
+    start: Shape = ()  # the array's index at which the view begins, unless that is all zeros
+
+    @property
+    def offset(self) -> int:
+        """The bytes from the array's address to the view's."""
+        return sum(i * stride for i, stride in zip(self.start, self.array_strides, strict=False))
 
     @property
     def all_strides(self) -> Shape:
@@ -73,6 +79,11 @@ class View(NamedTuple):
             axes=without(self.axes, axis),
             batch_axes=(*self.batch_axes, None if axis is None else self.axes[axis]),
         )
+
+    def after_first(self) -> Self:
+        """Return what `[..., 1:]` would."""
+        start = tuple(int(axis == self.axes[-1]) for axis in range(len(self.array_strides)))
+        return self._replace(shape=(*self.shape[:-1], self.shape[-1] - 1), start=start)
 
     def with_own_dim(self, dim: str) -> Self:
         """Give up the last axis to a named dimension."""

@@ -14,8 +14,8 @@ from cylos._core.tracing.program import Program, Real, Traced, program_for
 
 P = ParamSpec("P")
 
-# Users' own formulas may have more arrays than the compiled loops of the built-in ones.
-MAX_ARGUMENTS, BUILT_IN_ARGUMENTS = 6, 3
+# The CPU's compiled loops take few arrays. It interprets a formula that has more.
+MAX_ARGUMENTS, COMPILED_ARGUMENTS = 6, 3
 # One driver serves every formula, so it knows their arrays by number.
 ARGUMENT_ROLES = tuple(f"argument_{i}" for i in range(MAX_ARGUMENTS))
 GRAD_ROLES = tuple(f"grad_{i}" for i in range(MAX_ARGUMENTS))
@@ -42,20 +42,19 @@ class Formula(Kernel, Generic[P]):
     def __init__(self, function: Callable[P, Terms]) -> None:
         self.__wrapped__ = function
         signature = inspect.getfullargspec(function)
-        if len(signature.args) > BUILT_IN_ARGUMENTS:
-            raise ValueError(
-                f"a formula takes {signature.args}, expected {BUILT_IN_ARGUMENTS} at most"
-            )
+        if len(signature.args) > MAX_ARGUMENTS:
+            raise ValueError(f"a formula takes {signature.args}, expected {MAX_ARGUMENTS} at most")
         self._declare(function.__name__, signature.args, signature.kwonlyargs)
 
     def _declare(self, name: str, arguments: Iterable[str], options: Iterable[str]) -> None:
         self.arguments = tuple(arguments)
-        self.width = width = max(len(self.arguments), BUILT_IN_ARGUMENTS)  # its roles for them
+        self.width = width = max(len(self.arguments), COMPILED_ARGUMENTS)  # its roles for them
+        self.is_compiled = self.is_built_in and width == COMPILED_ARGUMENTS
         super().__init__(
             name,
             cpu="",  # Each backend's elementwise driver runs every formula.
             gpu=None,
-            reads=(*ARGUMENT_ROLES[:width], "vector", *["weight"] * self.is_built_in),
+            reads=(*ARGUMENT_ROLES[:width], "vector", *["weight"] * self.is_compiled),
             writes=(*GRAD_ROLES[:width], "hessian"),
             options=options,
             aliases=numbered_roles(self.arguments),
@@ -101,7 +100,8 @@ def inlined(function: Callable[P, tuple[Real, ...]]) -> Callable[P, tuple[Real, 
 
 
 def formulas() -> list[Formula[...]]:
-    return [kernel for kernel in KERNELS.values() if isinstance(kernel, Formula)]
+    """Return those that are compiled for the CPU."""
+    return [each for each in KERNELS.values() if isinstance(each, Formula) and each.is_compiled]
 
 
 def hand_written_kernels() -> list[Kernel]:

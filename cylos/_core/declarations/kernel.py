@@ -28,8 +28,8 @@ class Kernel:
         Turns a plan into launches. `gpu/_drivers.py` has the usual ways.
     reads, writes : iterable of str
         The roles of its arguments, and of its results besides "value".
-    class_sums : iterable of str
-        The roles of results that have a sum for each class of each group.
+    group_sums : iterable of str
+        The roles of results that are sums over a group's items, as "value" is.
     options : iterable of str
         Its numbers. Code that several kernels share reads 0 for one that is not declared.
     dims : iterable of str
@@ -50,14 +50,14 @@ class Kernel:
         gpu: Callable[..., Any] | None,
         reads: Iterable[str],
         writes: Iterable[str] = (),
-        class_sums: Iterable[str] = (),
+        group_sums: Iterable[str] = (),
         options: Iterable[str] = (),
         dims: Iterable[str] = (),
         aliases: Mapping[str, str] = {},
     ) -> None:
         self.name, self.cpu, self.gpu, self._aliases = name, cpu, gpu, aliases
-        self.options, self.dims, self.class_sums = tuple(options), tuple(dims), tuple(class_sums)
-        self.results = ("value", *writes, *self.class_sums)
+        self.options, self.dims, self.group_sums = tuple(options), tuple(dims), tuple(group_sums)
+        self.results = ("value", *writes, *self.group_sums)
         self.roles = tuple(dict.fromkeys([*COMMON_ROLES, *reads, *self.results]))
         for kind, names, most in [
             ("operands", self.roles, MAX_OPERANDS),

@@ -23,6 +23,7 @@ class Axes(Enum):
     ALL = auto()
     SAMPLES = auto()
     CLASSES = auto()
+    NONE = auto()
 
 
 class Output(NamedTuple):
@@ -34,6 +35,10 @@ class Output(NamedTuple):
     incoming: str | None = None  # the keyword by which the backward pass takes its gradient
     of_masked: float = 0  # what it holds for a sample that is masked
     like: str | None = None  # an array whose named dimension it has as a last axis, if that has one
+    dim: str | None = None  # a named dimension that it always has as a last axis
+    # If its options change its axes, this takes the first array's shape, the core axis and the
+    # options. It returns the result's length along each of the first array's axes that it has.
+    lengths: Callable[..., dict[int, Any]] | None = None
 
 
 LOSS_OF_SAMPLES = Output(Axes.SAMPLES, incoming="grad_output")

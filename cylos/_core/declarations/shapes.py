@@ -32,6 +32,8 @@ def core_axis_of(declaration: Declaration, shape: Sequence[Any], axis: int | Non
 def axes_of(declaration: Declaration, which: Axes, ndim: int, core_axis: int | None) -> Shape:
     if which is Axes.CLASSES:
         return () if core_axis is None else (core_axis,)
+    if which is Axes.NONE:
+        return ()
     every = tuple(range(ndim))
     if which is Axes.ALL:
         return every
@@ -56,21 +58,24 @@ def kept_axes(unreduced: Shape, reduction: str, reduce_axes: Sequence[int] | Non
     return tuple(axis for axis in unreduced if axis not in reduced)
 
 
-def result_axes(
-    declaration: Declaration,
-    shape: Sequence[Any],
-    axis: int | None,
-    reduction: str,
-    reduce_axes: Sequence[int] | None,
-) -> dict[str, Shape]:
-    """Return the first array's axes that each declared result has."""
-    core_axis = core_axis_of(declaration, shape, axis)
-    return {
-        name: kept_axes(
-            axes_of(declaration, out.axes, len(shape), core_axis), reduction, reduce_axes
-        )
-        for name, out in declaration.results.items()
-    }
+def result_lengths(
+    declaration: Declaration, shape: Sequence[Any], options: Mapping[str, Any]
+) -> dict[str, dict[int, Any]]:
+    """Return each declared result's length along those of the first array's axes that it has.
+
+    `options` has all of the call's, with `reduction` and `reduce_axes` for a loss.
+    """
+    core_axis = core_axis_of(declaration, shape, options.get("axis"))
+    reducing = options.get("reduction", "none"), options.get("reduce_axes")
+    results = {}
+    for name, output in declaration.results.items():
+        if output.lengths:
+            unreduced = output.lengths(shape, core_axis, options)
+        else:
+            axes = axes_of(declaration, output.axes, len(shape), core_axis)
+            unreduced = {axis: shape[axis] for axis in axes}
+        results[name] = {axis: unreduced[axis] for axis in kept_axes((*unreduced,), *reducing)}
+    return results
 
 
 def own_length(

@@ -37,6 +37,8 @@ class AlignedCall:
 
         # All of these are axes of the first array.
         self.kept = kept_axes(aligned.sample_axes, query.reduction, query.reduce_axes)
+        if query.keeps_first_axis:
+            self.kept = aligned.sample_axes[:1]
         self.reduced = tuple(axis for axis in aligned.sample_axes if axis not in self.kept)
         self.uncounted = tuple(axis for axis in self.reduced if axis and query.is_batch_mean)
         self.count = prod(aligned.shape[a] for a in self.reduced if a not in self.uncounted)
@@ -123,7 +125,8 @@ class AlignedCall:
 
     def _declared(self, name: str, output: Output, out: View | None) -> View:
         aligned = self.aligned
-        axes, computing = aligned.axes(output.axes), dtypes.computing_dtype(aligned.dtype)
+        axes = self.kept if output.axes is Axes.SAMPLES else aligned.axes(output.axes)
+        computing = dtypes.computing_dtype(aligned.dtype)
         allowed = [aligned.dtype, computing] if output.axes is Axes.ALL else [computing]
         if name == self.query.total:
             # Only a framework gives an `out` for this, and the kernel rounds the sum to its type.

@@ -108,7 +108,7 @@ class Alignment:
         """Return the named dimension that a result has as its last axis in this call, if any."""
         if output.like and self.own_length(self.views[output.like]):
             return self.declaration.arrays[output.like].dim
-        return None
+        return output.dim
 
     def add_result(
         self, results: Results, name: str, dtypes: list[Dtype], axes: Shape, dim: str | None = None

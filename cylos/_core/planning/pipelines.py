@@ -18,12 +18,13 @@ def plan_operator(views: Views, outs: Views, query: Query) -> Pipeline:
         return Pipeline([plan], last.places.allocations, None, last.expected)
     plans = [plan for part in parts for plan in _plans_of(part)]
     allocations = [new for part in parts for new in part.places.allocations]
-    # The first of several parts checks the values, before the last can write over any. A mean's
+    # The earlier of several parts check the values, before the last can write over any. A mean's
     # weights are checked in the same way, by the plan that sums them.
     first, validation = parts[0], None
     if len(parts) == 1 and first.aligned.expected:
         validation = first.aligned.plan(first.kept).with_views(first.common)
-    return Pipeline(plans, allocations, validation, first.expected)
+    expected = {name: text for part in parts for name, text in part.expected.items()}
+    return Pipeline(plans, allocations, validation, expected)
 
 
 def _plans_of(call: AlignedCall) -> list[Plan]:

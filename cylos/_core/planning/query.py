@@ -20,6 +20,7 @@ class Query(NamedTuple):
     reduction: str = "none"  # or "mean" or "sum"
     reduce_axes: Shape | None = None
     is_batch_mean: bool = False  # the mean counts only the first axis
+    keeps_first_axis: bool = False  # whatever the number of axes that it reduces
 
     @property
     def total(self) -> str | None:

@@ -33,6 +33,8 @@ log1p_to_one = partial(Traced, "log1p_to_one")  # on [0, 1]
 log1p_from_minus_half = partial(Traced, "log1p_from_minus_half")  # on [-1/2, 0]
 log1p_finite = partial(Traced, "log1p_finite")  # on (-1, 2^126)
 log_gamma_near_two = partial(Traced, "log_gamma_near_two")  # lgamma(2 + x) / x, on [-1/2, 1/2]
+# (y + 3) E[Z - y | Z > y] for a standard normal Z, of (y - 3) / (y + 3), on [-1, 1]
+normal_excess_fit = partial(Traced, "normal_excess_fit")
 power = partial(Traced, "power_any")  # (base, exponent), as C's pow
 # (base in [0, 1], exponent >= 0). A base of 0 may count as the least normal number.
 power_to_one = partial(Traced, "power_to_one")

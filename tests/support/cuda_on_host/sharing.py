@@ -23,9 +23,9 @@ def shared_build(source):
 def _generalised(source):
     source = _PARTICULARS.sub("", source)
     call = _CALL.search(source)
-    if call is None or call[1] == "custom":
-        return source, 0
     names = [formula.name for formula in formulas()]
+    if call is None or call[1] not in names:
+        return source, 0
     cases = " ".join(
         f"case {i}: return formula_{name}(options, x);" for i, name in enumerate(names)
     )

@@ -6,7 +6,7 @@ cdef int copy_layout(operand, Layout* layout) except -1:
         raise ValueError(f"expected an array of at most {MAX_AXES} axes")
     layout.dtype, layout.itemsize = operand.code, operand.dtype.itemsize
     layout.class_stride, layout.ndim = operand.class_stride, len(operand.axes)
-    layout.dim_stride = operand.dim_stride
+    layout.dim_stride, layout.offset = operand.dim_stride, operand.offset
     for axis, (length, stride) in enumerate(operand.axes):
         layout.shape[axis], layout.strides[axis] = length, stride
     layout.bounded = operand.bounds is not None

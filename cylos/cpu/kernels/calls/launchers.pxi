@@ -29,7 +29,8 @@ cdef class Launcher:
             launch.driver = <Driver><size_t>ENTRIES[name]
         else:
             launch.driver = run_elementwise
-            launch.job.formula = <void*><size_t>FORMULAS[name][plan.is_double]
+            sweeps = FORMULAS[name if bytecode is None else "interpreted"]
+            launch.job.formula = <void*><size_t>sweeps[plan.is_double]
         if bytecode is not None:
             self.bytecode = bytecode
             launch.job.bytecode.instructions = <Instruction*>cnp.PyArray_DATA(bytecode.instructions)
@@ -64,7 +65,7 @@ cdef class Launcher:
         cdef int i, argument
         for i in range(launch.operands):
             operand = &job.operands[launch.roles[i]]
-            operand.data = data[i]
+            operand.data = data[i] + launch.layouts[i].offset
             operand.layout = <Layout*>launch.layouts + i
             if i >= launch.arguments:  # It is a result.
                 for argument in range(launch.arguments):

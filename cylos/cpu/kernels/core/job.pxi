@@ -13,6 +13,7 @@ ctypedef int Role
 ctypedef struct Layout:
     Dtype dtype
     index itemsize
+    index offset  # of its first element, from the array's address
     index class_stride
     index dim_stride  # along its other named dimension
     int ndim

@@ -57,6 +57,9 @@ cdef void call_function(int operation, const simd* x, const simd* y, simd* resul
     elif operation == OP_LOG_GAMMA_NEAR_TWO:
         for k in range(n):
             results[k] = log_gamma_near_two(x[k])
+    elif operation == OP_NORMAL_EXCESS_FIT:
+        for k in range(n):
+            results[k] = normal_excess_fit(x[k])
     elif operation == OP_NEAREST_WHOLE:
         for k in range(n):
             results[k] = nearest_whole(x[k])
@@ -266,4 +269,4 @@ cdef void interpret_double(Block* block) noexcept nogil:
     interpret(block, <doubles*>block.memory)
 
 
-FORMULAS["custom"] = <size_t>interpret_float, <size_t>interpret_double
+FORMULAS["interpreted"] = <size_t>interpret_float, <size_t>interpret_double

@@ -4,7 +4,7 @@
 # log1p(a + b + a b). Such a formula also gives e and the rest, after its terms.
 
 cdef enum:
-    BUILT_IN_TERMS = GRAD_TERMS + BUILT_IN_ARGUMENTS
+    BUILT_IN_TERMS = GRAD_TERMS + COMPILED_ARGUMENTS
     LOG1P_PART = BUILT_IN_TERMS
     OTHER_PART, OUTPUTS
     PLAIN_CHUNKS = 4  # chunks added plainly, before a compensated addition takes their sum
@@ -21,9 +21,9 @@ cdef inline void evaluate(
     const simd* options,
     simd* outputs,
 ) noexcept nogil:
-    cdef simd[BUILT_IN_ARGUMENTS] arguments
+    cdef simd[COMPILED_ARGUMENTS] arguments
     cdef index i
-    for i in range(BUILT_IN_ARGUMENTS):
+    for i in range(COMPILED_ARGUMENTS):
         arguments[i] = load_once(<const simd*>block.arguments[i] + at)
     formula(&arguments[0], options, outputs)
     outputs[HESSIAN_TERM] = nan_if_nan(outputs[GRAD_TERMS], outputs[HESSIAN_TERM])
@@ -103,7 +103,7 @@ cdef inline void sweep(
         while at < stop:
             for i in range(4 if is_weighted else 3):
                 request_vectors(own.ahead[i], at)
-            for i in range(BUILT_IN_ARGUMENTS):
+            for i in range(COMPILED_ARGUMENTS):
                 if own.extremes[i] != NULL:
                     widen_range(&own, i, <const simd*>own.arguments[i] + at)
             # Written out, since a compiler would not unroll a loop over a long formula.

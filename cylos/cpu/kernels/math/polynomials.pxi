@@ -120,3 +120,36 @@ cdef inline simd log_gamma_near_two(simd x) noexcept nogil:
         p = p * square + (<double>0.02058080842778057 * x + <double>-0.06735230105319831)
         p = p * square + (<double>0.32246703342411326 * x + <double>0.42278433509846713)
     return p
+
+
+cdef inline simd normal_excess_fit(simd x) noexcept nogil:
+    """(y + 3) E[Z - y | Z > y] for a standard normal Z, at x = (y - 3) / (y + 3) for y >= 0."""
+    cdef simd p, square = x * x
+    if simd is floats:
+        # Adds up to 0.33 eps.
+        p = <float>6.079384e-06 * x + <float>0.0008535891
+        p = p * square + (<float>9.915217e-05 * x + <float>-0.005117298)
+        p = p * square + (<float>-0.0014708696 * x + <float>0.017751954)
+        p = p * square + (<float>0.007910703 * x + <float>-0.05445511)
+        p = p * square + (<float>-0.025476454 * x + <float>0.18567817)
+        p = p * x + <float>0.017166313
+        p = p * x + <float>-0.8415381
+        p = p * x + <float>1.698592
+    else:
+        # Adds up to 0.34 eps.
+        p = <double>3.451709594262875e-08 * x + <double>7.966384343634279e-08
+        p = p * square + (<double>-2.176048240024381e-07 * x + <double>-8.57837523443177e-07)
+        p = p * square + (<double>3.936764505664126e-08 * x + <double>4.195941628181535e-06)
+        p = p * square + (<double>5.243129205347194e-06 * x + <double>-1.0955006238870031e-05)
+        p = p * square + (<double>-3.302144360754146e-05 * x + <double>5.700871645015024e-06)
+        p = p * square + (<double>0.0001223500425011446 * x + <double>9.172629329013162e-05)
+        p = p * square + (<double>-0.0003229228346597289 * x + <double>-0.0005421087100485254)
+        p = p * square + (<double>0.0006121385224541738 * x + <double>0.002043515598283286)
+        p = p * square + (<double>-0.0006340050314806997 * x + <double>-0.006371542158279066)
+        p = p * square + (<double>-0.0009428854611262774 * x + <double>0.01843122484449201)
+        p = p * square + (<double>0.00769976228451906 * x + <double>-0.05463860593606237)
+        p = p * square + (<double>-0.025434750640334906 * x + <double>0.18569957991770375)
+        p = p * x + <double>0.017163146774291472
+        p = p * x + <double>-0.8415387946870316
+        p = p * x + <double>1.698591929582619
+    return p

@@ -38,6 +38,15 @@ cdef inline real* chunks_in_place(
     return <real*>patch.data
 
 
+cdef inline bint streams_across(const Operand* result, const Patch* patch) noexcept nogil:
+    """Whether a tile across rows is stored past the caches.
+
+    An image's classes are often a power of 2 apart, and would then crowd each other out of them.
+    """
+    cdef bint is_dense = patch.stride == result.layout.itemsize
+    return is_dense and streams_to(result, patch.data) and patch.run_stride % 16 == 0
+
+
 cdef inline bint has_rows_in_place(
     const Operand* operand, const Tile* tile, const real* buffer
 ) noexcept nogil:
@@ -128,10 +137,10 @@ cdef inline Lookahead from_vector(
 cdef Lookahead lookahead_at_tile(const Operand* operand, const Tile* tile) noexcept nogil:
     if operand.data == NULL or tile.rows <= 0:
         return no_lookahead(operand)
-    if operand.is_streamed and not tile.across and operand.layout.itemsize > 2:
-        return no_lookahead(operand)
     cdef Patch patch = tile_patch(operand, tile, 0)
     cdef index itemsize = operand.layout.itemsize, size = CHUNK * itemsize
+    if operand.is_streamed and itemsize > 2 and (not tile.across or streams_across(operand, &patch)):
+        return no_lookahead(operand)
     if patch.stride == itemsize:
         return lookahead_at(patch.data, patch.run_stride if tile.across else size)
     if tile.across and patch.run_stride == itemsize:

@@ -67,17 +67,19 @@ cdef inline void store_dense_row(
 
 
 cdef inline void store_chunks(
-    const Tile* tile, Epilogue epilogue, const simd* values, simd* into, index pitch
+    const Tile* tile, Epilogue epilogue, const simd* values, simd* into, index pitch, bint streams
 ) noexcept nogil:
     """Store a tile across rows as chunks that start `pitch` elements apart."""
     cdef index per_chunk = vectors_for(CHUNK, lanes_of(values)), _chunk, k
     cdef simd[CHUNK] first, second
+    cdef simd result
     for k in range(per_chunk):
         first[k] = (<const simd*>epilogue.first)[k]
         second[k] = (<const simd*>epilogue.second)[k]
     for _chunk in range(tile.chunks):
         for k in range(per_chunk):
-            into[k] = apply_epilogue(values[k], first[k], second[k], epilogue.subtracts)
+            result = apply_epilogue(values[k], first[k], second[k], epilogue.subtracts)
+            store_or_stream(into + k, result, streams)
         values, into = values + per_chunk, vectors_of(lanes_of(into) + pitch)
 
 
@@ -88,12 +90,16 @@ cdef inline void store_across(
     cdef index block, pitch
     cdef real* chunks = chunks_in_place(operand, tile, &pitch, values)
     cdef Tile part
+    cdef Patch patch
+    cdef bint streams
     if chunks != NULL:
-        store_chunks(tile, epilogue, vectors_of(values), vectors_of(chunks), pitch)
+        patch = tile_patch(operand, tile, 0)
+        streams = streams_across(operand, &patch)
+        store_chunks(tile, epilogue, vectors_of(values), vectors_of(chunks), pitch, streams)
         return
     for block in range(ceil_div(tile.chunks, BLOCK_CHUNKS)):
         part = part_of(tile, block * BLOCK_CHUNKS)
-        store_chunks(&part, epilogue, vectors_of(values), vectors_of(&done[0]), CHUNK)
+        store_chunks(&part, epilogue, vectors_of(values), vectors_of(&done[0]), CHUNK, False)
         values += BLOCK
         copy_out_across(operand, &part, &done[0])
 

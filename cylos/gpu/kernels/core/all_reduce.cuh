@@ -17,9 +17,11 @@ INLINE Team lanes_of(int threads) {
 }
 
 // Combine a value from each of the lanes by butterfly shuffles, and give all of them the result.
-template <class V, class Combine> INLINE V across_lanes(Team lanes, V value, Combine combine) {
+// With a `spacing`, a lane meets only those that are a multiple of it away.
+template <class V, class Combine>
+INLINE V across_lanes(Team lanes, V value, Combine combine, int spacing = 1) {
 #pragma unroll
-    for (int offset = 1; offset < 32; offset *= 2) {
+    for (int offset = spacing; offset < 32; offset *= 2) {
         if (offset >= lanes.size) break;
         auto words = bit_cast<Strip<unsigned, sizeof(V) / 4>>(value);
         FOR_EACH(k, words) words.at[k] = __shfl_xor_sync(lanes.mask, words.at[k], offset);

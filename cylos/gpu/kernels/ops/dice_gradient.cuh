@@ -1,16 +1,19 @@
-// The backward pass from the Dice loss's sums to the logits. _ops/dice.py defines the sums.
+// The way back from the Dice loss's sums to the logits of a softmax.
 //
-// The gradient by a sample's probabilities is the vector
-// by_mismatch + q * (by_overlap - 2 * by_mismatch), for its targets q. The softmax's Jacobian times
-// that vector is the gradient by its logits.
+// The gradient by a sample's probabilities is its *direction*. The softmax's Jacobian times that is
+// the gradient by its logits.
 
 template <bool HasIds> struct DiceRow : SoftmaxRow {
     static constexpr int stages = 2;
     Tally<1> tally;
-    Projection later;
+    Strip<real, HasIds ? 2 : 3> later;  // a Projection, and then sum(w q) for the cross-entropy
+    DiceSlopes slopes;
+    real at_label = 0;  // the direction there
 
     INLINE DiceRow(const Job& job, Index row, Index begin, Index end)
-        : SoftmaxRow(job, row, begin, end, HasIds) {}
+        : SoftmaxRow(job, row, begin, end, HasIds), slopes(job, row) {
+        if (sample.label >= 0) at_label = slopes.direction(Place<1>{sample.label, 0}, 0, 1);
+    }
 
     INLINE real conclude() const { return 0; }
 
@@ -18,19 +21,30 @@ template <bool HasIds> struct DiceRow : SoftmaxRow {
         logits.part.for_each([&](auto, auto x) { totals.add_logits(0, x); });
     }
 
-    template <int N> INLINE Strip<real, N> vector_at(Place<N> place) const {
-        auto v = row_of(job, BY_MISMATCH, row).load(place), q = v;
-        auto by_overlap = row_of(job, BY_OVERLAP, row).load(place);
-        if (HasIds) FOR_EACH(k, q) q.at[k] = k == place.slot_of(sample.label);
-        else q = logits.target().load(place);
-        FOR_EACH(k, v) v.at[k] += q.at[k] * (by_overlap.at[k] - 2 * v.at[k]);
+    template <int N> INLINE Strip<real, N> direction_at(Place<N> place) const {
+        Strip<real, N> v = HasIds ? Strip<real, N>() : logits.target().load(place);
+        int slot = place.slot_of(sample.label);
+        FOR_EACH(k, v) {
+            if (HasIds) v.at[k] = k == slot ? at_label : slopes.direction_of_absent(place, k);
+            else v.at[k] = slopes.direction(place, k, v.at[k]);
+        }
         return v;
     }
 
-    INLINE Projection measure_later() {
-        Strip<Sum<real>, 2> sums;
+    template <int N> INLINE Strip<real, N> weighted_targets_at(Place<N> place) const {
+        if (!HasIds) return weigh_classes(job, row, place, logits.target().load(place));
+        Strip<real, N> targets;
+        FOR_EACH(k, targets) targets.at[k] = k == place.slot_of(sample.label) ? sample.label_weight : 0;
+        return targets;
+    }
+
+    INLINE auto measure_later() {
+        Strip<Sum<real>, decltype(later)::size> sums;
         logits.for_each([&](auto place, auto x) {
-            add_each(sums, project(tally.maxima.at[0], x, vector_at(place)));
+            Projection parts = project(tally.maxima.at[0], x, direction_at(place));
+            FOR_EACH(i, parts) sums.at[i].add(parts.at[i]);
+            if constexpr (!HasIds)
+                if (has(job, BY_CROSS_ENTROPY)) sums.at[2].add(total_of(weighted_targets_at(place)));
         });
         return rounded(sums);
     }
@@ -38,12 +52,17 @@ template <bool HasIds> struct DiceRow : SoftmaxRow {
     INLINE void write() {
         Softmax s = tally.softmax();
         Result grads = result(INPUT_GRAD);
-        real inverse = 1 / s.total(), factor = sample.factor() * inverse * inverse;
+        real inverse = 1 / s.total(), factor = sample.factor() * inverse, mass = sample.label_weight;
+        if constexpr (!HasIds) mass = later.at[2];
+        Projection parts = {later.at[0], later.at[1]};
         logits.for_each([&](auto place, auto x) {
-            auto v = vector_at(place);
+            auto v = direction_at(place), targets = weighted_targets_at(place);
             FOR_EACH(k, v) {
                 real e = exp_of_gap(-gap_below(s.row_max, x.at[k]));
-                v.at[k] = factor * (e * centred(s, later, v.at[k]));
+                v.at[k] = factor * inverse * (e * centred(s, parts, v.at[k]));
+                auto slope = softmax_entropy_slope({e, targets.at[k], mass, s.other_exps()});
+                if (has(job, BY_CROSS_ENTROPY))
+                    v.at[k] += factor * slopes.by_cross_entropy * slope.at[0];
             }
             grads.store(place, v);
         });

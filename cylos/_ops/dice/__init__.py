@@ -1,0 +1,1 @@
+"""The Dice loss: its definition, its parts, its kernels, and how a GPU launches those."""
