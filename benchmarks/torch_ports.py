@@ -40,6 +40,17 @@ def dice_loss(x: Tensor, t: Tensor, smooth: float = 1) -> Tensor:
     return (1 - (2 * (p * q).sum(axes) + smooth) / ((p + q).sum(axes) + smooth)).mean()
 
 
+def dice_with_entropy(x: Tensor, t: Tensor) -> Tensor:
+    """MONAI's DiceCELoss, of a label map with a class axis, or of one channel's mask."""
+    axes, classes = [*range(2, x.ndim)], x.shape[1]
+    if classes == 1:
+        p, q, entropy = x.sigmoid(), t, functional.binary_cross_entropy_with_logits(x, t)
+    else:
+        q = t == torch.arange(classes, device=t.device).view(-1, *[1] * len(axes))
+        p, entropy = x.softmax(1), -(x.log_softmax(1) * q).sum() / t.numel()
+    return (1 - (2 * (p * q).sum(axes) + 1e-5) / ((p + q).sum(axes) + 1e-5)).mean() + entropy
+
+
 def negative_binomial_nll_loss(x: Tensor, t: Tensor, r: Tensor) -> Tensor:
     counts = torch.distributions.NegativeBinomial(r, logits=x - r.log(), validate_args=False)
     return -counts.log_prob(t).mean()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import cylos
+from cylos._core.arrays.conversion import Array, real_array
 from cylos._core.declarations.options import shown
 from cylos._core.interface import Common
 from cylos._core.loss import Loss, SecondOrderLoss
@@ -26,6 +27,7 @@ _REFUSED_LOSSES = {  # the reason, and the alternative, where the declaration do
     "binary_cross_entropy": ("takes probabilities, which raw scores are not", _LOGISTIC),
     "hinge_embedding_loss": (_UNBOUNDED, "soft_margin_loss"),
     "kl_div": (_UNBOUNDED, "cross_entropy, which takes probabilities as targets"),
+    "margin_ranking_loss": ("compares two scores, of which a row has one", "soft_margin_loss"),
     "multilabel_margin_loss": ("has no Hessian", "multilabel_soft_margin_loss"),
 }
 _DEFAULT_ONLY = {  # options, likewise
@@ -37,9 +39,27 @@ _DEFAULT_ONLY = {  # options, likewise
 }
 
 
-def plain_options(loss: Loss[...], options: Mapping[str, Any]) -> dict[str, Any]:
-    """Check a loss and its options, and return a copy of them made of built-in types."""
+def sorted_keywords(
+    loss: Loss[...], keywords: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Check a loss, and return its plain options, and its further arrays that are not numbers."""
     _check_loss(loss)
+    further = loss._interface.positional[2:]
+    for name in further:
+        if keywords.get(name) is None:
+            raise TypeError(
+                f"{name} is missing, expected it by name for an objective with {loss.__name__}: "
+                "give a number, or one value for each training row"
+            )
+    given = {name: real_array(name, keywords[name]) for name in further}
+    arrays = {name: array for name, array in given.items() if array.ndim}
+    # A number stands in for each of them while the loss checks its options.
+    plain = _plain_options(loss, {**keywords, **given} | dict.fromkeys(arrays, 1))
+    return {name: value for name, value in plain.items() if name not in arrays}, arrays
+
+
+def _plain_options(loss: Loss[...], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Check them, and return a copy made of built-in types."""
     defaults = _own_defaults(loss)
     given, is_custom = {}, isinstance(loss, CustomLoss)  # whose options are numbers, by any name
     for name, value in options.items():
@@ -68,14 +88,18 @@ def plain_options(loss: Loss[...], options: Mapping[str, Any]) -> dict[str, Any]
     return plain
 
 
-def choose_recipe(loss: Any, options: Mapping[str, Any], booster: Booster) -> Recipe:
+def choose_recipe(
+    loss: Any, options: Mapping[str, Any], arrays: Mapping[str, Array], booster: Booster
+) -> Recipe:
     settings = _own_defaults(loss) | dict(options)
     reweighted = partial(Reweighted, loss, options, booster=booster)
     match loss:
         case CustomLoss():
-            return custom_recipe(loss, options, booster)
+            return custom_recipe(loss, options, arrays, booster)
         case cylos.mse_loss:
             return recipes.Squared(loss, options, booster, factor=0.5)
+        case cylos.gaussian_nll_loss:
+            return recipes.Gaussian(loss, options, booster, factor=1.0)
         case cylos.huber_loss if settings["delta"] < np.inf:
             delta = settings["delta"]
             return reweighted(knee=delta, slope=delta)
@@ -107,6 +131,8 @@ def choose_recipe(loss: Any, options: Mapping[str, Any], booster: Booster) -> Re
             return recipes.GuardedLogistic(loss, options)
         case cylos.poisson_nll_loss:
             return recipes.LogMean(loss, options, power=1.0)
+        case cylos.negative_binomial_nll_loss:
+            return recipes.NegativeBinomial(loss, options, power=1.0)
         case cylos.tweedie_loss:
             return recipes.LogMean(loss, options, power=settings["power"])
         case cylos.cross_entropy:
@@ -129,12 +155,9 @@ def _check_loss(loss: object) -> None:
     name = loss.__name__
     if name in _REFUSED_LOSSES and not isinstance(loss, CustomLoss):
         raise _refusal(name, *_REFUSED_LOSSES[name])
-    arrays = loss._interface.positional
-    if not isinstance(loss, SecondOrderLoss) and (len(arrays) == 2 or "linear_weight" in arrays):
+    if not isinstance(loss, SecondOrderLoss):
         raise _refusal(name, "has no Hessian", "cross_entropy")
-    if len(arrays) != 2:
-        raise _refusal(name, f"takes {', '.join(arrays)}", "a loss of input and target alone")
-    if loss._declaration.arrays[arrays[0]].bounds:
+    if loss._declaration.arrays[loss._declaration.first].bounds:
         raise _refusal(name, "takes a bounded input", "a loss of raw scores")
 
 
@@ -145,7 +168,7 @@ def _built_in(value: object) -> Any:
 
 def _own_defaults(loss: Loss[...]) -> dict[str, Any]:
     parameters = inspect.signature(loss).parameters
-    taken = {*loss._interface.positional, *Common.__optional_keys__}
+    taken = {*loss._interface.positional[:2], *Common.__optional_keys__}
     taken |= set() if isinstance(loss, CustomLoss) else {"axis"}
     return {name: p.default for name, p in parameters.items() if name not in taken}
 

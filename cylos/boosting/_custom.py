@@ -18,6 +18,7 @@ from cylos.boosting._boosters import (
 )
 from cylos.boosting._recipes import Guarded, Recipe
 from cylos.boosting._reweighted import Reweighted, Scales
+from cylos.boosting._rows import typical_values
 from cylos.boosting._samples import by_row
 
 _LEAST_CURVATURE = 1e-16
@@ -27,14 +28,19 @@ _ROBUST_GROWTH = 3.9  # at twice the distance, where a square grows fourfold
 
 
 def custom_recipe(
-    loss: SecondOrderLoss[...], options: Mapping[str, Any], booster: Booster
+    loss: SecondOrderLoss[...],
+    options: Mapping[str, Any],
+    arrays: Mapping[str, Array],
+    booster: Booster,
 ) -> Recipe:
-    """Choose by how the loss rises on either side of a few targets."""
+    """Choose by how the loss rises on either side of a few targets, in a few rows of its arrays."""
+    of_rows = {name: values[:, None] for name, values in typical_values(arrays).items()}
+    targets = np.tile(_TRIAL_TARGETS, (max(map(len, of_rows.values()), default=1), 1))
 
     def rise(*shares: float) -> Array:
-        scores = np.outer([1, *shares], _TRIAL_TARGETS)
-        target = np.broadcast_to(_TRIAL_TARGETS, scores.shape)
-        values = loss(scores, target, reduction="none", **options)
+        scores = np.multiply.outer([1, *shares], targets)
+        target = np.broadcast_to(targets, scores.shape)
+        values = loss(scores, target, reduction="none", check=False, **options, **of_rows)
         return values[1:] - values[0]
 
     near, far = rise(0.75, 1.25), rise(0.5, 1.5)

@@ -3,7 +3,8 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -14,7 +15,9 @@ from cylos._core.loss import Loss
 from cylos._ops.custom.loss import CustomLoss
 from cylos._stored import require_known_format
 from cylos.boosting._boosters import LIGHTGBM, XGBOOST, Booster
-from cylos.boosting._catalogue import choose_recipe, plain_options
+from cylos.boosting._catalogue import choose_recipe, sorted_keywords
+from cylos.boosting._recipes import Recipe
+from cylos.boosting._rows import arrays_for, lined_up, rows_for
 from cylos.boosting._samples import float_array, require, row_weights
 
 # Every release reads every earlier format. Raise this when the state changes its meaning.
@@ -36,9 +39,10 @@ class Objective(ABC):
         inverse_link: Callable[[Array], Array] | None = None,
         **options: Any,
     ) -> None:
-        self._options = plain_options(loss, options)
+        self._options, arrays = sorted_keywords(loss, options)
+        self._rows = [rows_for(arrays)] if arrays else []  # the training data's, and any others
         self._loss, self._name, self._inverse_link = loss, loss.__name__, inverse_link
-        self._recipe = choose_recipe(loss, self._options, self._booster)
+        self._recipe = choose_recipe(loss, self._options, arrays, self._booster)
         if inverse_link is not None and not isinstance(loss, CustomLoss):
             raise TypeError(f"inverse_link is given with {loss!r}, which has a link of its own")
         if not (inverse_link is None or callable(inverse_link)):
@@ -50,7 +54,24 @@ class Objective(ABC):
         self, first: Any, second: Any, /, sample_weight: Array | None = None
     ) -> tuple[Array, Array]:
         """Return the weighted gradient and curvature, for `(scores, dataset)` or `(y, scores)`."""
-        return self._recipe.derivatives(*self._read_call(first, second, sample_weight))
+        recipe, *arrays = self._read_call(first, second, sample_weight, is_training=True)
+        return recipe.derivatives(*arrays)
+
+    @_quietly
+    def with_rows(self, target: Array, /, **arrays: Array) -> Self:
+        """Return an objective that also knows other rows, such as a validation set's.
+
+        Give their labels, and their own values of each array that has one for each training row.
+        """
+        expected = self._training_arrays()
+        if not expected or arrays.keys() != expected.keys():
+            raise TypeError(
+                f"with_rows is given {', '.join(arrays) or 'no array'}, expected the objective's "
+                f"arrays that have a value for each row: {', '.join(expected) or 'it has none'}"
+            )
+        extended = self.__deepcopy__({})
+        extended._rows = [*self._rows, rows_for(arrays, _checked_labels(target))]
+        return extended
 
     @property
     def metric(self) -> Callable[..., Any]:
@@ -60,9 +81,7 @@ class Objective(ABC):
     @_quietly
     def starting_score(self, target: Array, sample_weight: Array | None = None) -> Array:
         """Return the constant raw score of least loss: a float, or one per output or class."""
-        labels = real_array("target", target).astype(np.float64, copy=False)
-        if labels.ndim not in (1, 2) or labels.size == 0:
-            raise ValueError(f"target has shape {labels.shape}, expected (N,) or (N, K), not empty")
+        labels = _checked_labels(target).astype(np.float64, copy=False)
         weight = row_weights(sample_weight, len(labels))
         if weight is None:
             weight = np.ones(len(labels))
@@ -70,7 +89,7 @@ class Objective(ABC):
             raise ValueError("sample_weight is all 0, expected a row that counts")
         is_finite = np.isfinite(self._recipe.masked(labels, weight))
         require("target", labels, is_finite, "a finite number")
-        score = self._recipe.starting_score(labels, weight)
+        score = self._recipe_for(labels, weight, is_training=True).starting_score(labels, weight)
         return score if score.ndim else float(score)
 
     @_quietly
@@ -84,21 +103,32 @@ class Objective(ABC):
 
     def _keywords(self) -> dict[str, Any]:
         link = {} if self._inverse_link is None else {"inverse_link": self._inverse_link}
-        return self._options | link
+        return self._options | self._training_arrays() | link
+
+    def _training_arrays(self) -> dict[str, Array]:
+        return self._rows[0]["arrays"] if self._rows else {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The boosters train with a copy, and its metric must learn which labels that has seen."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         loss = self._loss if isinstance(self._loss, CustomLoss) else self._name
-        return {"format": _PICKLE_FORMAT, "loss": loss, "options": self._keywords()}
+        rows = {"rows": self._rows} if self._rows else {}
+        return {"format": _PICKLE_FORMAT, "loss": loss, "options": self._keywords(), **rows}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_known_format("objective", state["format"], _PICKLE_FORMAT)
         loss = getattr(cylos, state["loss"]) if isinstance(state["loss"], str) else state["loss"]
         Objective.__init__(self, loss, **state["options"])
+        self._rows = state.get("rows", [])
 
     def _read_call(
-        self, first: Any, second: Any, sample_weight: Array | None
-    ) -> tuple[Array, Array, Array | None]:
-        """Return the scores, the target and the weights, from either API's arguments."""
+        self, first: Any, second: Any, sample_weight: Array | None, is_training: bool
+    ) -> tuple[Recipe, Array, Array, Array | None]:
+        """Return the recipe, the scores, the target and the weights, from either API's arguments."""
         if not _is_dataset(second):
             scores, labels = second, first
         elif sample_weight is None:
@@ -108,9 +138,20 @@ class Objective(ABC):
         scores, labels = float_array("scores", scores), real_array("target", labels)
         if scores.ndim not in (1, 2):
             raise ValueError(f"scores have shape {scores.shape}, expected (N,) or (N, K)")
-        recipe = self._recipe
-        labels, weight = recipe.match(labels, scores), row_weights(sample_weight, len(scores))
-        return recipe.masked(scores, weight), recipe.target(recipe.masked(labels, weight)), weight
+        labels, weight = self._recipe.match(labels, scores), row_weights(sample_weight, len(scores))
+        recipe = self._recipe_for(labels, weight, is_training)
+        target = recipe.target(recipe.masked(labels, weight))
+        return recipe, recipe.masked(scores, weight), target, weight
+
+    def _recipe_for(self, labels: Array, weight: Array | None, is_training: bool) -> Recipe:
+        """Return it with the arrays of the rows that have these labels."""
+        if not self._rows:
+            return self._recipe
+        arrays = {
+            name: self._recipe.masked(lined_up(name, array, labels.shape), weight)
+            for name, array in arrays_for(self._rows, labels, is_training).items()
+        }
+        return replace(self._recipe, arrays=arrays)
 
     @property
     def _metric_name(self) -> str:
@@ -123,6 +164,9 @@ class Objective(ABC):
 
 class XGBoostObjective(Objective):
     """A loss, with its own options, as a custom objective for XGBoost.
+
+    Give any arrays after the loss's first two by name, as a number or with one value for each
+    training row.
 
     Pass it as `obj` to `xgboost.train` with `custom_metric=objective.metric`, or as
     `objective` to a scikit-learn estimator with `eval_metric=objective.metric`.
@@ -144,6 +188,9 @@ class XGBoostObjective(Objective):
 
 class LightGBMObjective(Objective):
     """A loss, with its own options, as a custom objective for LightGBM.
+
+    Give any arrays after the loss's first two by name, as a number or with one value for each
+    training row.
 
     Pass it as the `objective` parameter, and `objective.metric` as `feval` to `lightgbm.train`
     or as `eval_metric` to a scikit-learn estimator's `fit`.
@@ -167,14 +214,21 @@ class _Metric:
     @_quietly
     def __call__(self, first: Any, second: Any, /, sample_weight: Array | None = None) -> Any:
         objective = self._objective
-        value = objective._recipe.mean(*objective._read_call(first, second, sample_weight))
-        return objective._report(value, is_native=_is_dataset(second))
+        recipe, *arrays = objective._read_call(first, second, sample_weight, is_training=False)
+        return objective._report(recipe.mean(*arrays), is_native=_is_dataset(second))
 
     def __repr__(self) -> str:
         return f"{self._objective!r}.metric"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._objective, "metric")
+
+
+def _checked_labels(target: Array) -> Array:
+    labels = real_array("target", target)
+    if labels.ndim not in (1, 2) or labels.size == 0:
+        raise ValueError(f"target has shape {labels.shape}, expected (N,) or (N, K), not empty")
+    return labels
 
 
 def _is_dataset(argument: object) -> bool:

@@ -6,8 +6,8 @@ not vanish while the gradient is large, and the exact Hessian is often neither.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -27,7 +27,15 @@ class Recipe(ABC):
     """Newton's method on an elementwise loss. Subclasses say where they depart from it."""
 
     loss: SecondOrderLoss[...]
-    options: Mapping[str, Any]
+    options: Mapping[str, Any]  # with any of the loss's further arrays that are numbers
+    # The others, for the rows at hand. They have the scores' shape.
+    arrays: Mapping[str, Array] = field(default_factory=dict, kw_only=True)
+
+    def at(self, index: Any) -> Self:
+        """Return the recipe for `scores[index]` and `target[index]`."""
+        if not self.arrays:
+            return self
+        return replace(self, arrays={name: array[index] for name, array in self.arrays.items()})
 
     def match(self, labels: Array, scores: Array) -> Array:
         """Return the labels in the shape that the loss takes beside these scores."""
@@ -63,7 +71,7 @@ class Recipe(ABC):
         target = self.target(self.masked(labels, weight))
         self.mean(np.broadcast_to(0.0, target.shape), target, weight)  # the loss checks its target
         counts = weight > 0
-        return self._best_constant(target[counts], statistics.normalized(weight[counts]))
+        return self.at(counts)._best_constant(target[counts], statistics.normalized(weight[counts]))
 
     @abstractmethod
     def _best_constant(self, target: Array, weight: Array) -> Array:
@@ -78,7 +86,8 @@ class Recipe(ABC):
         return statistics.find_root(slope, low, high, guess)
 
     def _grad(self, scores: Array, target: Array, weight: Array | None) -> Array:
-        return self.loss.grad(scores, target, **self._summed(scores, weight))
+        by_scores = self.loss._declaration.first
+        return self.loss.grad(scores, target, wrt=by_scores, **self._summed(scores, weight))
 
     def _weights(self, values: Array, weight: Array | None) -> Array:
         """Return what the loss multiplies each value's derivatives by, ready to broadcast."""
@@ -93,7 +102,7 @@ class Recipe(ABC):
         return weights * np.asarray(self.options["weight"]) if "weight" in self.options else weights
 
     def _options_for(self, scores: Array) -> Mapping[str, Any]:
-        return self.options
+        return {**self.options, **self.arrays}
 
     def _summed(self, scores: Array, weight: Array | None) -> dict[str, Any]:
         # A mean's gradients shrink with the data set, until the regularisation drowns them.
@@ -144,6 +153,16 @@ class Squared(Recipe):
         return statistics.mean(target, weight)
 
 
+class Gaussian(Squared):
+    """A squared error over each row's own variance."""
+
+    def _best_constant(self, target: Array, weight: Array) -> Array:
+        _, precision = self.loss.grad_and_hessian_diag(
+            target, target, **self._summed(target, weight)
+        )
+        return statistics.mean(target, precision)
+
+
 class Logistic(Recipe):
     """A loss of log-odds."""
 
@@ -189,12 +208,28 @@ class LogMean(Recipe):
         self, scores: Array, target: Array, weight: Array | None
     ) -> tuple[Array, Array]:
         grad = self._grad(scores, target, weight)
-        of_mean = np.exp((2 - self.power) * scores)
+        of_mean = self._information(scores)
         of_mean *= self._weights(scores, weight)
         return grad, (of_mean + abs(of_mean - grad)) / 2  # powers up to 0 allow negative targets
+
+    def _information(self, scores: Array) -> Array:
+        return np.exp((2 - self.power) * scores)
 
     def inverse_link(self, scores: Array) -> Array:
         return np.exp(scores)
 
     def _best_constant(self, target: Array, weight: Array) -> Array:
         return finite_log(statistics.mean(target, weight))
+
+
+class NegativeBinomial(LogMean):
+    """Poisson's gradient and curvature, each times total_count / (total_count + mean)."""
+
+    def _information(self, scores: Array) -> Array:
+        total_count = np.asarray(self._options_for(scores)["total_count"], scores.dtype)
+        return 1 / (np.exp(-scores) + 1 / total_count)
+
+    def _best_constant(self, target: Array, weight: Array) -> Array:
+        log_mean = super()._best_constant(target, weight)  # if all rows have one total_count
+        low, high = np.minimum(log_mean, LOG_OF_NOTHING), finite_log(target.max(axis=0))
+        return self._zero_of_gradient(target, weight, low, high, log_mean)

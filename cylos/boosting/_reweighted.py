@@ -59,31 +59,36 @@ class Reweighted(Recipe):
         counts = np.ones(len(scores), bool) if weight is None else weight > 0
         for column in np.ndindex(scores.shape[1:]):
             x, t = scores[:, *column], target[:, *column]
-            terms = self._terms_for(x, t, weight, counts & np.isfinite(x) & np.isfinite(t))
+            is_usable = counts & np.isfinite(x) & np.isfinite(t)
+            terms = self.at((slice(None), *column))._terms_for(x, t, weight, is_usable)
             for first in range(0, len(scores), _BLOCK_ROWS):
                 rows = slice(first, first + _BLOCK_ROWS)
-                for result, term in zip((grad, curvature), terms(x[rows], t[rows]), strict=True):
+                for result, term in zip((grad, curvature), terms(rows), strict=True):
                     result[rows, *column] = term * weights[rows, *column]
         return grad, curvature
 
     def _terms_for(
         self, scores: Array, target: Array, weight: Array | None, counts: Array
-    ) -> Callable[[Array, Array], tuple[Array, Array]]:
-        """Return what gives one output's derivatives. The weights only say what is typical."""
+    ) -> Callable[[slice], tuple[Array, Array]]:
+        """Return what gives some rows' derivatives. The weights only say what is typical."""
+
+        def unscaled(rows: Array, scales: Scales) -> tuple[Array, Array]:
+            return self.at(rows)._unscaled(scores[rows], target[rows], scales)
+
         if not counts.any():
-            return lambda x, t: (self._unscaled(x, t, Scales(1, 1, 1, 1))[0], np.zeros(len(x)))
+            return lambda block: (unscaled(block, Scales(1, 1, 1, 1))[0], np.zeros(()))
         rows, shares = _sample(counts, weight)
         typical, far = _typical_and_far(scores, target, weight, counts, (rows, shares))
         counted = self._width_to_count(scores[rows], target[rows], shares, counts.sum())
         width = max(min(max(far / _WIDTHS_TO_FAR, counted), _WIDEST * typical), self.knee)
-        slope = self._far_slope(scores[rows], target[rows], shares, far)
+        slope = self.at(rows)._far_slope(scores[rows], target[rows], shares, far)
         scales = Scales(typical, far, width, slope)
-        _, sampled = self._unscaled(scores[rows], target[rows], scales)
+        _, sampled = unscaled(rows, scales)
         factor = max(1 / np.average(sampled, weights=shares), far / ROWS_PER_UNIT)
         gain = magnification(np.square(self.booster.least_residual / typical), 1)
 
-        def terms(x: Array, t: Array) -> tuple[Array, Array]:
-            grad, curvature = self._unscaled(x, t, scales)
+        def terms(block: slice) -> tuple[Array, Array]:
+            grad, curvature = unscaled(block, scales)
             # Once magnified, a far row passes `min_child_weight` alone, so bound its step instead.
             if gain > 1:
                 curvature = np.maximum(curvature, abs(grad) / (_LONGEST_STEP * factor))
@@ -116,7 +121,8 @@ class Reweighted(Recipe):
             np.maximum(curvature, hessian, out=curvature, where=distance > width)
         # LightGBM counts a leaf's rows by their curvature, so exact fits must not hoard it.
         is_exact, usual = distance == 0, max(scales.typical, scales.width)
-        grad[is_exact], curvature[is_exact] = 0, self._slope_at(usual, target[is_exact]) / usual
+        grad[is_exact] = 0
+        curvature[is_exact] = self.at(is_exact)._slope_at(usual, target[is_exact]) / usual
         return grad / scales.slope, curvature / scales.slope
 
     def _unweighted(self, scores: Array, target: Array) -> tuple[Array, Array | None]:

@@ -12,11 +12,18 @@ FLOATS = [np.float32, np.float64]
 WIDE = np.array([1e-30, 1e-8, 1e-3, 0.3, 0.49, 0.9, 1.0001, 1.7, 2.001, 3.5, 9.4, 10.6, 31, 79])
 BOTH_SIGNS = np.concatenate([WIDE, -WIDE])
 HUGE = np.concatenate([WIDE[1:], [1e6, 1e12]])
+# In both types, these end just before the normal tails underflow.
+TAILS = np.concatenate([WIDE[:-2], np.linspace(0.1, 12.7, 40), [20.3, 31, 37.1]])
+TAILS = np.concatenate([TAILS, -TAILS])
 SPECIAL = np.array([0, -0.0, 1, -1, 2, -2, 0.5, -2.5, 3e38, 200, -200, np.inf, -np.inf, np.nan])
 
 
 def _softplus(x):
     return mpmath.log1p(mpmath.exp(x))
+
+
+def _log_ndtr(x):
+    return mpmath.log1p(-mpmath.ncdf(-x)) if x > 0 else mpmath.log(mpmath.ncdf(x))
 
 
 # Each function, its exact form, and where to try it.
@@ -39,6 +46,10 @@ FUNCTIONS = {
     "exponent": (lambda x: 2.0**x, lambda x: 2**x, BOTH_SIGNS),
     "gammaln": (special.gammaln, lambda x: mpmath.loggamma(x).real, HUGE),
     "reflected": (special.gammaln, lambda x: mpmath.loggamma(x).real, -WIDE[1:-2]),
+    "erf": (special.erf, mpmath.erf, TAILS / np.sqrt(2)),
+    "erfc": (special.erfc, mpmath.erfc, TAILS / np.sqrt(2)),
+    "ndtr": (special.ndtr, mpmath.ncdf, TAILS),
+    "log_ndtr": (special.log_ndtr, _log_ndtr, np.concatenate([TAILS, -HUGE[-3:]])),
 }
 # Where a result is the difference of terms of about this size.
 SIZES = {"expit": (0, 0, 1), "xlogy": (0, 1, 0), "gammaln": (0, 2, 0), "reflected": (2, 2, 0)}
@@ -75,7 +86,7 @@ def test_each_function_and_its_derivatives_are_accurate(backend, name, dtype):
     found = all_three(on(backend, any_function), x, x, which=[*FUNCTIONS].index(name))
     # A power is the exponential of a rounded product.
     slack = 8 + {"any power": 2 * abs(np.log(abs(x))), "exponent": abs(x)}.get(name, 0)
-    with mpmath.workdps(150):
+    with mpmath.workdps(400 if name in ("erf", "erfc", "ndtr") else 150):
         for order, size in enumerate(SIZES.get(name, (0, 0, 0))):
             wanted = np.array([float(mpmath.diff(exact, float(at), order)) for at in x])
             bound = slack * info.eps * (abs(wanted) + size) + info.tiny
@@ -92,6 +103,15 @@ def test_special_values_are_numpy_s(backend, name, dtype):
         wanted = FUNCTIONS[name][0](x + 0 if name == "half power" else x)
     found = abs(found) if name == "half power" else found
     np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=np.finfo(dtype).tiny)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_normal_functions_derivatives_have_their_limits(backend, dtype):
+    x, loss = np.array([-np.inf, -1e30, 1e30, np.inf], dtype), on(backend, any_function)
+    for name in "erf", "erfc", "ndtr":
+        assert not np.any(all_three(loss, x, x, which=[*FUNCTIONS].index(name))[1:])
+    _, grad, hessian = all_three(loss, x, x, which=[*FUNCTIONS].index("log_ndtr"))
+    np.testing.assert_array_equal([grad, hessian], [np.maximum(-x, 0), [-1, -1, 0, 0]])
 
 
 @cylos.custom_loss

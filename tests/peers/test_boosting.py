@@ -270,8 +270,6 @@ def test_a_declaration_tells_what_cannot_be_boosted(monkeypatch):
     bounded = renamed(cylos.mse_loss, monkeypatch, input=Argument(bounds=(0, 1)))
     with pytest.raises(ValueError, match="takes a bounded input: use a loss of raw scores"):
         XGBoostObjective(bounded)
-    with pytest.raises(ValueError, match="takes input, target, var: use a loss of input and"):
-        XGBoostObjective(cylos.gaussian_nll_loss)
 
 
 @pytest.mark.parametrize("quantile", [0.1, 0.5])

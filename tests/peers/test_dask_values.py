@@ -172,6 +172,22 @@ def test_joining_rows_does_not_make_larger_chunks(rng):
     expected("cross_entropy", logits, labels).grad.check(grad.compute())
 
 
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.parametrize("own", [{"cross_entropy_weight": 0.5}, {"reduction": "none"}], ids=str)
+def test_dice_with_every_option(rng, activation, per_sample, own):
+    logits, weight = rng.standard_normal((4, 3, 10)), rng.random(3)
+    target = logits < 0.3 if activation == "sigmoid" else rng.integers(0, 3, (4, 1, 10))
+    keywords = {"axis": 1, "activation": activation, "per_sample": per_sample, "alpha": 0.2}
+    keywords |= {"include_background": False, **own}
+    wanted = cylos.dice_loss.value_and_grad(logits, target, weight=weight, **keywords)
+    lazy = da.from_array(logits, (3, 2, 4)), da.from_array(target, 2)
+    for given in weight, da.from_array(weight, 2):
+        found = da.compute(*cylos.dice_loss.value_and_grad(*lazy, weight=given, **keywords))
+        for ours, theirs in zip(found, wanted, strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-11, strict=True)
+
+
 def test_dice_sums_over_all_chunks(rng):
     logits, ids = rng.standard_normal((6, 3, 8), np.float32), rng.integers(0, 3, (6, 8))
     lazy = cylos.dice_loss.value_and_grad(da.from_array(logits, (2, 2, 4)), ids, axis=1)

@@ -208,6 +208,18 @@ def test_ctc_is_optax_s(rng):
         np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("own", [{"cross_entropy_weight": 0.5}, {"reduction": "none"}], ids=str)
+def test_dice_has_the_shapes_that_its_options_give(rng, own):
+    logits, ids = rng.standard_normal((2, 4, 9), np.float32), rng.integers(0, 4, (2, 1, 9))
+    keywords = {"axis": 1, "per_sample": True, "include_background": False, **own}
+    keywords["weight"] = rng.random(4, np.float32)
+    value, back = jax.vjp(jax.jit(lambda x: cylos.jax.dice_loss(x, ids, **keywords)), logits)
+    wanted = cylos.dice_loss.value_and_grad(logits, ids, grad_output=np.asarray(value), **keywords)
+    for ours, theirs in zip([value, *back(value)], wanted, strict=True):
+        assert ours.shape == theirs.shape
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-8)
+
+
 def test_dice_is_the_core_s(rng):
     logits, ids = rng.standard_normal((6, 3, 8), np.float32), rng.integers(0, 3, (6, 8))
     value, grad = jax.jit(jax.value_and_grad(lambda x: cylos.jax.dice_loss(x, ids, axis=1)))(logits)

@@ -231,7 +231,15 @@ def _dice(rng, shape):
     shape, samples = (shape[0], max(shape[1], 2), *shape[2:]), (shape[0], *shape[2:])
     ids, soft = rng.integers(0, shape[1], samples), probabilities(rng, shape)
     arguments = {"input": scores(rng, shape), "target": pick(rng, [ids, soft]), "axis": 1}
-    arguments |= _common(rng, shape[1:2]) | _some(rng, {"smooth": 0.1, "ignore_index": 0})
+    arguments |= _some(rng, {"smooth": 0.1, "ignore_index": 0, "alpha": 0.2, "beta": 1.0})
+    arguments |= _some(rng, {"per_sample": True, "include_background": False})
+    arguments |= _some(rng, {"weight": weights(rng, shape[1:2])})
+    if arguments["target"] is soft:
+        arguments |= _some(rng, {"activation": "sigmoid"})
+    scored = shape[1] - ("include_background" in arguments)
+    arguments |= _common(rng, (*shape[: "per_sample" in arguments], scored))
+    if arguments.get("reduction", "mean") == "mean" and arguments.get("reduce_axes") is None:
+        arguments |= _some(rng, {"cross_entropy_weight": 0.5})
     if "sample_weight" in arguments:
         arguments["sample_weight"] = weights(rng, shape[:1])
     return _any_method(rng, cylos.dice_loss, arguments)

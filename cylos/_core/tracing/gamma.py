@@ -16,7 +16,7 @@ ASYMPTOTIC = 10
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
 
 
-def _polynomial(x: Traced, coefficients: Iterable[float]) -> Real:
+def polynomial(x: Traced, coefficients: Iterable[float]) -> Real:
     """The lowest comes first."""
     *lower, highest = coefficients
     total: Real = highest
@@ -28,19 +28,19 @@ def _polynomial(x: Traced, coefficients: Iterable[float]) -> Real:
 def _sin_over_pi(r: Traced) -> Traced:
     """sin(pi r) / pi, for |r| <= 1/2."""
     taylor = ((-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(11))
-    return r * _polynomial(r * r, taylor)
+    return r * polynomial(r * r, taylor)
 
 
 def stirling_remainder(inverse: Traced) -> Traced:
     """log Gamma(x) - (x - 1/2) log x + x - log(2 pi) / 2, from 1 / x for an ASYMPTOTIC x."""
     series = (b / (n * (n - 1)) for n, b in _BERNOULLI.items())
-    return inverse * _polynomial(inverse * inverse, series)
+    return inverse * polynomial(inverse * inverse, series)
 
 
 def digamma_remainder(inverse: Traced) -> Traced:
     """log x - 1 / (2 x) - digamma(x), likewise."""
     series = (b / n for n, b in _BERNOULLI.items())
-    return inverse * inverse * _polynomial(inverse * inverse, series)
+    return inverse * inverse * polynomial(inverse * inverse, series)
 
 
 def log_gamma_of_positive(x: Traced) -> Traced:
@@ -85,7 +85,7 @@ def digamma(x: Traced) -> Traced:
 def trigamma(x: Traced) -> Traced:
     y = abs(x)
     inverse, nearest = 1 / (y + ASYMPTOTIC), 1 / y
-    series = _polynomial(inverse * inverse, _BERNOULLI.values())
+    series = polynomial(inverse * inverse, _BERNOULLI.values())
     rest = inverse * (1 + inverse * (0.5 + inverse * series))  # trigamma(y + 1), in the end
     for k in range(ASYMPTOTIC - 1, 0, -1):
         step = 1 / (y + k)

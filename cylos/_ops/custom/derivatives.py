@@ -7,6 +7,7 @@ not taken can reach the result, as it does in reverse mode when a 0 meets a NaN.
 from collections.abc import Callable
 from functools import partial, reduce
 
+from cylos._core.tracing.normal import TWO_OVER_ROOT_PI
 from cylos._core.tracing.program import CONDITIONS, Program, Real, Step, Traced, replayed
 from cylos._ops.custom.algebra import (
     choice,
@@ -49,6 +50,13 @@ _PARTIALS: dict[str, Callable[..., tuple[Real, ...]]] = {
     "sech_squared": lambda result, x: (-2 * result * Traced("tanh", x),),
     "gammaln": lambda _, x: (Traced("digamma", x),),
     "digamma": lambda _, x: (Traced("trigamma", x),),
+    "erf": lambda _, x: (TWO_OVER_ROOT_PI * Traced("gaussian", x),),
+    "erfc": lambda _, x: (-TWO_OVER_ROOT_PI * Traced("gaussian", x),),
+    "gaussian": lambda result, x: (-2 * guarded_product(result, x),),
+    "ndtr": lambda _, x: (Traced("normal_density", x),),
+    "normal_density": lambda result, x: (negative(guarded_product(result, x)),),
+    "log_ndtr": lambda _, x: (Traced("log_ndtr_slope", x),),
+    "log_ndtr_slope": lambda _, x: (Traced("log_ndtr_curvature", x),),
 }
 
 

@@ -14,12 +14,13 @@ from cylos._ops.custom import functions
 from cylos._ops.custom.functions import COMPARISONS, FUNCTIONS, LOGIC, OF_CONDITIONS
 
 MOST_OPERATIONS = 1000
-_GAMMALN_OPERATIONS = 50
+# How many operations these count as, since each becomes many.
+_COSTS = {"gammaln": 50} | dict.fromkeys(["erf", "erfc", "ndtr", "log_ndtr"], 20)
 
 _SUPPORTED = (
     "write one element's loss with numbers, + - * / **, comparisons, & | ~, NumPy's where, clip, "
     "minimum, maximum, abs, sign, square, sqrt, exp, expm1, log, log1p, logaddexp and tanh, "
-    "and SciPy's expit, log_expit, xlogy and gammaln"
+    "and SciPy's expit, log_expit, xlogy, gammaln, erf, erfc, ndtr and log_ndtr"
 )
 _USE_WHERE = "compute both sides, and choose with np.where"
 _REDUCING = "return one element's loss, and let the call's `reduction` sum or average it"
@@ -78,8 +79,7 @@ class Element(NDArrayOperatorsMixin):
             _refuse(name, "& | and ~ join bool arrays and comparisons, each in its own parentheses")
         if name not in FUNCTIONS:
             _refuse(name, _remedy_for(name))
-        cost = _GAMMALN_OPERATIONS if name == "gammaln" else 1
-        result = self._applying(FUNCTIONS[name], inputs, cost)
+        result = self._applying(FUNCTIONS[name], inputs, _COSTS.get(name, 1))
         is_logic = name in COMPARISONS or name in LOGIC or (are_conditions and name == "absolute")
         result._is_condition = is_logic and not gives_number
         if out is None or not out._varies:
@@ -111,7 +111,7 @@ class Element(NDArrayOperatorsMixin):
         if max(next(self._counter) for _ in range(cost)) > MOST_OPERATIONS:
             raise ValueError(
                 f"the function has over {MOST_OPERATIONS} operations, expected at most that many, "
-                f"with gammaln counting as {_GAMMALN_OPERATIONS}"
+                f"with gammaln counting as {_COSTS['gammaln']}, and erf and its kin as {_COSTS['erf']}"
             )
         value = function(*(x if x is None else _value_of(x) for x in inputs))
         return Element(value, self._counter, any(map(_varies, inputs)))

@@ -86,6 +86,7 @@ FUNCTIONS: dict[str, Function] = {
     "xlogy": lambda a, b: nan_if_nan(b, guarded_product(a, Traced("log", b))),
     **{name: _operation(name) for name in ("sign", "sqrt", "exp", "expm1", "log", "log1p")},
     **{name: _operation(name) for name in ("tanh", "expit", "gammaln")},
+    **{name: _operation(name) for name in ("erf", "erfc", "ndtr", "log_ndtr")},
     **COMPARISONS,
     **LOGIC,
 }

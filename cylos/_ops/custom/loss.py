@@ -77,7 +77,7 @@ def custom_loss(function: Callable[..., Any]) -> SecondOrderLoss[...]:
         It may use up to 1000 operations: arithmetic, powers, comparisons, the ``&``, ``|`` and
         ``~`` of those and of bool arrays, NumPy's `where`, `clip`, `minimum`, `maximum`, `abs`,
         `sign`, `square`, `sqrt`, `exp`, `expm1`, `log`, `log1p`, `logaddexp` and `tanh`, and
-        SciPy's `expit`, `log_expit`, `xlogy` and `gammaln`.
+        SciPy's `expit`, `log_expit`, `xlogy`, `gammaln`, `erf`, `erfc`, `ndtr` and `log_ndtr`.
 
     Examples
     --------

@@ -6,7 +6,7 @@ Related functions are built from the same parts, such as exp(-|x|), which a prog
 import math
 from collections.abc import Callable
 
-from cylos._core.tracing import gamma, primitives
+from cylos._core.tracing import gamma, normal, primitives
 from cylos._core.tracing.primitives import exp_nonpositive, log1p_to_one, sqrt, where
 from cylos._core.tracing.program import Program, Real, Traced, program_for, replayed
 from cylos._ops.custom.algebra import (
@@ -106,4 +106,12 @@ _FUNCTIONS: dict[str, Callable[..., Real]] = {
     "gammaln": _of_symbol(gamma.log_gamma),
     "digamma": _of_symbol(gamma.digamma),
     "trigamma": _of_symbol(gamma.trigamma),
+    "erf": _of_symbol(normal.erf),
+    "erfc": _of_symbol(normal.erfc),
+    "gaussian": _of_symbol(normal.gaussian),
+    "ndtr": _of_symbol(normal.ndtr),
+    "normal_density": _of_symbol(normal.density),
+    "log_ndtr": _of_symbol(normal.log_ndtr),
+    "log_ndtr_slope": _of_symbol(normal.log_ndtr_slope),
+    "log_ndtr_curvature": _of_symbol(normal.log_ndtr_curvature),
 }

@@ -1,4 +1,4 @@
-"""The two losses that the table of losses does not hold, against PyTorch and a real model."""
+"""ctc_loss against PyTorch and a real model."""
 
 import pytest
 import torch
@@ -6,7 +6,6 @@ from torch.nn import functional
 from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
 
 import cylos.torch
-from benchmarks import torch_ports
 from tests.peers.torch_ops.support import assert_same, value_and_grad
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # the compiler's imports
@@ -66,19 +65,3 @@ def test_wav2vec2_s_loss_and_gradient_are_transformers_own(size):
     )
     for ours, theirs in zip(found, wanted, strict=True):
         assert (ours - theirs).norm() <= 2e-4 * theirs.norm()  # the error is mostly PyTorch's
-
-
-@pytest.mark.parametrize("is_soft", [False, True])
-def test_dice_is_the_plain_formula(compiled, is_soft):
-    logits = torch.randn(2, 4, 5, 6, dtype=torch.float64, requires_grad=True)
-    target = torch.rand_like(logits) if is_soft else torch.randint(4, (2, 5, 6))
-    module = cylos.torch.DiceLoss(axis=1, smooth=0.5)
-    wanted = value_and_grad(torch_ports.dice_loss, logits, target, 0.5)
-    assert_same(
-        [value_and_grad(f, logits, target) for f in (module, compiled(module))], [wanted] * 2
-    )
-    per_class = lambda x: cylos.torch.dice_loss(x, target, axis=1, reduction="none")  # noqa: E731
-    assert torch.autograd.gradcheck(per_class, logits)
-    per_image = torch.func.vmap(lambda x, t: cylos.torch.dice_loss(x, t, axis=0))
-    plain = torch.func.vmap(lambda x, t: torch_ports.dice_loss(x[None], t[None]))
-    assert_same(*(value_and_grad(f, logits, target) for f in (per_image, plain)))
