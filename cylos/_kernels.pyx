@@ -44,7 +44,6 @@ include "cpu/kernels/rows/tile_labels.pxi"
 include "cpu/kernels/rows/tile_memory.pxi"
 include "cpu/kernels/rows/id_lists.pxi"
 include "cpu/kernels/rows/probabilities.pxi"
-include "cpu/kernels/rows/class_values.pxi"
 include "cpu/kernels/rows/maxima.pxi"
 include "cpu/kernels/rows/tile_stores.pxi"
 include "cpu/kernels/rows/exchange.pxi"
@@ -53,12 +52,14 @@ include "cpu/kernels/softmax/statistics.pxi"
 include "cpu/kernels/softmax/exponentials.pxi"
 include "cpu/kernels/softmax/operator.pxi"
 include "cpu/kernels/softmax/logits.pxi"
-include "cpu/kernels/softmax/targets.pxi"
 include "cpu/kernels/softmax/segments.pxi"
 include "cpu/kernels/softmax/jacobian.pxi"
 include "cpu/kernels/softmax/driver.pxi"
 
 include "cpu/kernels/labelled/driver.pxi"
+
+include "cpu/kernels/bands/driver.pxi"
+include "cpu/kernels/bands/lanes.pxi"
 
 include "cpu/kernels/products/matrices.pxi"
 

@@ -1,269 +1,223 @@
 # The Dice loss's sums over all samples of a group. _ops/dice/kernels.py defines them.
 #
-# A task takes whole rows of one group. It adds each tile to its running sums, which have an entry
-# for each vector of a strip: a class across rows, or a vector of classes along them. sum_classes
-# then makes of these two numbers for each class, and the tasks' numbers are added up in order, so
-# that the number of threads changes no bit.
+# A task takes whole rows of one group. It adds a few bands at a time lane by lane, and then moves
+# those *recent* sums to its own in float64. The tasks' are added up in order, so that the number of
+# threads changes no bit.
 
 cdef enum:
-    OVERLAPS, OVERLAP_CARRIES, MISMATCHES, MISMATCH_CARRIES, RUNNING_SUMS  # an entry's vectors
+    # After the two bands come a chunk for the cross-entropy, and one for its count.
+    RECENT_OVERLAPS = OWN_BANDS
+    RECENT_MISMATCHES, RECENT_ENTROPY
 
 cdef enum:
-    # The logits' own tile ends up with the probabilities p, and COMPLEMENTS with 1 - p.
-    SUMMED_TARGETS = OWN_TILES
-    COMPLEMENTS, ENTROPY_TERMS, SUMMED_WEIGHTS, RUNNING_TILE
-
-cdef enum:
-    LEAST_SUMMED_ROWS = 8 * CHUNK  # of a task, so that its sums take little memory beside them
-
-# What a task has found. An overlap and a mismatch for each class follow it in memory.
-ctypedef struct TaskSums:
-    Sum cross_entropy, count
+    RECENT_BANDS = 16
+    LEAST_SUMMED_ROWS = 4 * CHUNK  # of a task, so that its sums take little memory beside them
 
 
-cdef inline size_t task_sums_size(const Job* job) noexcept nogil:
-    return sizeof(TaskSums) + 2 * job.classes * sizeof(double)
+cdef inline double* task_sums(const Job* job, index number) noexcept nogil:
+    """A task has a pair for each class, and then the cross-entropy and its count."""
+    return <double*>band_job(job).own + number * 2 * (job.classes + 1)
 
 
-cdef inline TaskSums* task_sums(const Job* job, index number) noexcept nogil:
-    return <TaskSums*>(<char*>row_job(job).own + number * task_sums_size(job))
+cdef inline void clear_recent(const Job* job, const Task* task, const simd* model) noexcept nogil:
+    cdef index size = 2 * (tile_elements(&band_job(job).tiling) + CHUNK)
+    fill(lanes_of(scratch_band(job, task, RECENT_OVERLAPS, model)), size, 0)
 
 
-cdef void add_to_classes(const Job* job, const Visit* visit, const simd* p) noexcept nogil:
-    cdef const Tile* tile = &visit.tile
-    cdef Strips strips = strips_of(tile, p)
-    cdef const simd* not_p = scratch_tile(job, visit.task, COMPLEMENTS, p)
-    cdef const simd* targets = scratch_tile(job, visit.task, SUMMED_TARGETS, p)
-    cdef simd* running = scratch_tile(job, visit.task, RUNNING_TILE, p)
-    cdef simd[CHUNK] weights  # of each strip
-    cdef simd[5] given
+cdef void save_recent(const Job* job, const Task* task, const simd* model) noexcept nogil:
+    cdef double* found = task_sums(job, task.number)
+    cdef const simd* recent
+    cdef index k, i
+    for i in range(2):
+        recent = scratch_band(job, task, RECENT_OVERLAPS + i, model)
+        if band_job(job).tiling.across:
+            for k in range(job.classes):
+                found[2 * k + i] += fold_sum(lanes_of(recent) + k * CHUNK)
+        else:
+            for k in range(job.classes):
+                found[2 * k + i] += lanes_of(recent)[k]
+        recent = scratch_band(job, task, RECENT_ENTROPY, model)
+        found[2 * job.classes + i] += fold_sum(lanes_of(recent) + i * CHUNK)
+    clear_recent(job, task, model)
+
+
+cdef inline void add_dice_terms(const simd* given, simd* overlap, simd* mismatch) noexcept nogil:
+    """`given` has the arguments of dice_terms, with p and 1 - p times their row's weight."""
     cdef simd[2] terms
-    cdef simd overlap, mismatch
-    cdef index strip, k, at
-    for strip in range(strips.count):
-        weights[strip] = of_strip(tile, <simd*>&visit.rows.weight, strip)
-    if tile.across:  # Lanes without a row must add nothing.
-        for k in range(tile.rows, CHUNK):
-            lanes_of(&weights[0])[k] = 0
-    given[3], given[4] = like(p[0], job.options[ALPHA]), like(p[0], job.options[BETA])
-    for k in range(strips.length):
-        overlap = mismatch = like(p[0], 0)
-        for strip in range(strips.count):
-            at = strip * strips.pitch + k * strips.stride
-            given[0], given[1], given[2] = p[at], not_p[at], targets[at]
-            dice_terms(&given[0], &terms[0])
-            overlap += simd_times(weights[strip], terms[0])
-            mismatch += simd_times(weights[strip], terms[1])
-        simd_add_compensated(running + OVERLAPS, running + OVERLAP_CARRIES, overlap)
-        simd_add_compensated(running + MISMATCHES, running + MISMATCH_CARRIES, mismatch)
-        running += RUNNING_SUMS
+    dice_terms(given, &terms[0])
+    overlap[0] += terms[0]
+    mismatch[0] += terms[1]
 
 
-cdef void sum_weighted_classes(
-    const Job* job, const Visit* visit, simd* values, simd* per_row
+cdef inline void add_entropy(
+    const Job* job, const Band* band, const simd* weights, const simd* losses, const simd* counts
 ) noexcept nogil:
-    cdef simd* class_weights = scratch_tile(job, visit.task, SUMMED_WEIGHTS, values)
-    if has(job, WEIGHT) and needs_class_values(job, visit):
-        load_tile(operand_in(job, WEIGHT), &visit.tile, lanes_of(class_weights), 0)
-    weigh_classes(job, &visit.tile, class_weights, values)
-    sum_each_row(&visit.tile, values, per_row)
+    """Take each lane's part of its row's loss, and of the denominator of their mean."""
+    cdef simd* recent = scratch_band(job, band.task, RECENT_ENTROPY, losses)
+    cdef index width = chunk_vectors(losses), i
+    for i in range(width):
+        recent[i] += simd_times(weights[i], losses[i])
+        recent[width + i] += simd_times(weights[i], counts[i])
 
 
-cdef void add_cross_entropies(
-    const Job* job, const Visit* visit, simd* losses, simd* counts
+cdef inline simd share_of_lane(const Tile* tile, index count, simd model) noexcept nogil:
+    """Divide a row's count among its lanes."""
+    return like(model, count if tile.across else count * (1.0 / CHUNK))
+
+
+cdef inline void add_softmax(
+    const Job* job, const Band* band, const simd* weights, simd* exps, bint compensates
 ) noexcept nogil:
-    """Take each row's loss, and its part in the denominator of their mean."""
-    cdef TaskSums* found = task_sums(job, visit.task.number)
-    cdef index k
-    for k in range(row_vectors(&visit.tile, losses)):
-        losses[k], counts[k] = weighted(visit.rows, k, losses[k]), weighted(visit.rows, k, counts[k])
-    add_all(&found.cross_entropy, lanes_of(losses), visit.tile.rows)
-    add_all(&found.count, lanes_of(counts), visit.tile.rows)
+    cdef const simd* targets = scratch_band(job, band.task, BAND_TARGETS, exps)
+    cdef const simd* weighted_targets = class_weighted(job, band, targets)
+    cdef simd* overlaps = scratch_band(job, band.task, RECENT_OVERLAPS, exps)
+    cdef simd* mismatches = scratch_band(job, band.task, RECENT_MISMATCHES, exps)
+    cdef index width = chunk_vectors(exps), chunks = band.tile.chunks, chunk, i, at
+    cdef simd[CHUNK] maxima, others, inverses, masses, losses
+    cdef simd[5] given
+    cdef simd target, e
+    find_lane_maxima(&band.tile, exps, &maxima[0])
+    clear_lanes(&masses[0])
+    clear_lanes(&losses[0])
+    # A row's cross-entropy is sum(w q gap) + sum(w q) log(total).
+    for chunk in range(chunks if has(job, CROSS_ENTROPY) else 0):
+        for i in range(width):
+            at = chunk * width + i
+            target = load_once(weighted_targets + at)
+            add_to_lanes(&masses[0], i, target, compensates)
+            add_to_lanes(&losses[0], i, simd_times(target, lane_gap(maxima[i], exps[at])), compensates)
+    exponentiate_band(band, &maxima[0], exps, &others[0], compensates)
 
-
-cdef void add_softmax_entropies(const Job* job, const Visit* visit, simd* gaps) noexcept nogil:
-    """A row's is sum(w q gap) + sum(w q) log(total). This overwrites the gaps and the targets."""
-    cdef simd* targets = scratch_tile(job, visit.task, SUMMED_TARGETS, gaps)
-    cdef simd[CHUNK] losses, masses
-    cdef index k
-    sum_weighted_classes(job, visit, targets, &masses[0])
-    for k in range(vectors_in(&visit.tile, gaps)):
-        gaps[k] = simd_times(targets[k], gaps[k])
-    sum_each_row(&visit.tile, gaps, &losses[0])
-    for k in range(row_vectors(&visit.tile, gaps)):
-        losses[k] += masses[k] * log_total_of(<Softmax*>visit.state, k, gaps)
-        if not row_job(job).op.has_labels:  # Only a mean over class ids counts their weights.
-            masses[k] = like(gaps[0], 1)
-    add_cross_entropies(job, visit, &losses[0], &masses[0])
-
-
-cdef void add_softmax_rows(const Job* job, Visit* visit, simd* logits) noexcept nogil:
-    cdef const Tile* tile = &visit.tile
-    cdef Softmax* softmax = <Softmax*>visit.state
-    cdef Strips strips = strips_of(tile, logits)
-    cdef simd* not_p = scratch_tile(job, visit.task, COMPLEMENTS, logits)
-    cdef simd* gaps = scratch_tile(job, visit.task, ENTROPY_TERMS, logits)
-    cdef simd[CHUNK] inverses
-    cdef simd shift, others, inverse, e
-    cdef index strip, k, at
-    read_logits(job, visit, logits, <simd*>&softmax.row_max)
-    shift_infinite_rows(tile, softmax, logits)
-    for strip in range(strips.count if has(job, CROSS_ENTROPY) else 0):
-        shift = shift_of_strip(tile, softmax, strip, logits)
-        for k in range(strips.length):
-            at = strip * strips.pitch + k * strips.stride
-            gaps[at] = shift - logits[at]
-    exponentiate(
-        tile, logits, softmax, &visit.traffic, STORES + COUNTS_TIES, <simd*>&softmax.other_exps
-    )
-    for k in range(row_vectors(tile, logits)):
-        inverses[k] = like(logits[0], 1) / (1 + other_exps_of(softmax, k, logits))
-    for strip in range(strips.count):
-        inverse = of_strip(tile, &inverses[0], strip)
-        others = simd_downscaled(of_strip(tile, <simd*>&softmax.other_exps, strip))
-        for k in range(strips.length):
-            at = strip * strips.pitch + k * strips.stride
-            e = simd_downscaled(logits[at])
+    given[3], given[4] = like(exps[0], job.options[ALPHA]), like(exps[0], job.options[BETA])
+    for i in range(width):
+        inverses[i] = weights[i] / (1 + others[i])
+    for chunk in range(chunks):
+        for i in range(width):
+            at = chunk * width + i
+            e, given[2] = exps[at], targets[at]
             # 1 - p would cancel where p is near 1, so it is ((1 - e) + other_exps) / total.
-            logits[at], not_p[at] = e * inverse, ((1 - e) + others) * inverse
-    load_targets(job, visit, scratch_tile(job, visit.task, SUMMED_TARGETS, logits))
-    add_to_classes(job, visit, logits)
-    if has(job, CROSS_ENTROPY):
-        add_softmax_entropies(job, visit, gaps)
+            given[0], given[1] = e * inverses[i], ((1 - e) + others[i]) * inverses[i]
+            add_dice_terms(&given[0], overlaps + at, mismatches + at)
+    if not has(job, CROSS_ENTROPY):
+        return
+    settle_lanes(&masses[0], compensates)
+    settle_lanes(&losses[0], compensates)
+    for i in range(width):
+        losses[i] += masses[i] * log1p_finite(others[i])
+        if not band_job(job).has_labels:  # Only a mean over class ids counts their weights.
+            masses[i] = share_of_lane(&band.tile, 1, masses[i])
+    add_entropy(job, band, weights, &losses[0], &masses[0])
 
 
-cdef void add_sigmoid_rows(const Job* job, Visit* visit, simd* logits) noexcept nogil:
-    cdef simd* targets = scratch_tile(job, visit.task, SUMMED_TARGETS, logits)
-    cdef simd* not_p = scratch_tile(job, visit.task, COMPLEMENTS, logits)
-    cdef simd* entropies = scratch_tile(job, visit.task, ENTROPY_TERMS, logits)
-    cdef bint has_entropy = has(job, CROSS_ENTROPY)
+cdef inline void add_sigmoids(
+    const Job* job, const Band* band, const simd* weights, simd* logits
+) noexcept nogil:
+    cdef const simd* targets = scratch_band(job, band.task, BAND_TARGETS, logits)
+    cdef simd* overlaps = scratch_band(job, band.task, RECENT_OVERLAPS, logits)
+    cdef simd* mismatches = scratch_band(job, band.task, RECENT_MISMATCHES, logits)
+    cdef index width = chunk_vectors(logits), chunk, i, at
+    cdef Lookahead[2] ahead = [band.ahead[0], band.ahead[1]]
     cdef simd[CHUNK] losses, counts
-    cdef simd[2] given
+    cdef simd[5] given
     cdef simd[4] terms
-    cdef index k
-    read_plain_logits(job, visit, logits)
-    load_targets(job, visit, targets)
-    for k in range(vectors_in(&visit.tile, logits)):
-        given[0], given[1] = logits[k], targets[k]
-        sigmoid_terms(&given[0], &terms[0])
-        logits[k], not_p[k] = terms[0], terms[1]
-        if has_entropy:
-            entropies[k] = terms[2]
-    add_to_classes(job, visit, logits)
-    if has_entropy:
-        sum_weighted_classes(job, visit, entropies, &losses[0])
-        for k in range(row_vectors(&visit.tile, logits)):
-            counts[k] = like(logits[0], job.classes)
-        add_cross_entropies(job, visit, &losses[0], &counts[0])
+    given[3], given[4] = like(logits[0], job.options[ALPHA]), like(logits[0], job.options[BETA])
+    for chunk in range(band.tile.chunks):
+        request_chunks(ahead, logits)
+        for i in range(width):
+            at = chunk * width + i
+            given[0], given[1] = logits[at], targets[at]
+            sigmoid_terms(&given[0], &terms[0])
+            given[0], given[1], given[2] = weights[i] * terms[0], weights[i] * terms[1], given[1]
+            add_dice_terms(&given[0], overlaps + at, mismatches + at)
+            logits[at] = terms[2]  # its cross-entropy
+    if not has(job, CROSS_ENTROPY):
+        return
+    cdef const simd* entropies = class_weighted(job, band, logits)
+    clear_lanes(&losses[0])
+    for chunk in range(band.tile.chunks):
+        for i in range(width):
+            add_to_lanes(&losses[0], i, entropies[chunk * width + i], is_long(&band.tile))
+    settle_lanes(&losses[0], is_long(&band.tile))
+    for i in range(width):
+        counts[i] = share_of_lane(&band.tile, job.classes, logits[0])
+    add_entropy(job, band, weights, &losses[0], &counts[0])
 
 
-cdef void sum_classes(const Job* job, Task* task, const simd* model) noexcept nogil:
-    """Run the task's rows, and store its overlap and mismatch for each class."""
-    cdef bint across = row_job(job).tiling.across
-    cdef index width = width_of(lanes_of(model)), k, i
-    cdef index entries = job.classes if across else whole_chunks(job.classes) // width
-    cdef simd* running = scratch_tile(job, task, RUNNING_TILE, model)
-    cdef TaskSums* found = task_sums(job, task.number)
-    cdef double* of_classes = <double*>(found + 1)
-    cdef simd* pair
-    cdef simd total
-    found[0] = TaskSums(Sum(0, 0), Sum(0, 0))
-    for k in range(RUNNING_SUMS * entries):
-        running[k] = like(running[0], 0)
-    run_rows(job, task, lanes_of(model))
-    for k in range(job.classes):
-        for i in range(2):
-            pair = running + RUNNING_SUMS * (k if across else k // width) + 2 * i
-            total = simd_settle(pair[0], pair[1])
-            of_classes[2 * k + i] = sum_of_lanes(total) if across else lanes_of(&total)[k % width]
+cdef void add_band(const Job* job, Band* band, simd* weights, simd* logits) noexcept nogil:
+    if band_job(job).is_sigmoid:
+        add_sigmoids(job, band, weights, logits)
+    elif is_long(&band.tile):
+        add_softmax(job, band, weights, logits, True)
+    else:
+        add_softmax(job, band, weights, logits, False)
+    if (band.number + 1) % RECENT_BANDS == 0 or band.tile.row + band.tile.rows == band.task.stop:
+        save_recent(job, band.task, logits)
 
 
 cdef void class_sums_task(const Job* job, Task* task) noexcept nogil:
+    fill(task_sums(job, task.number), 2 * (job.classes + 1), <double>0)
     if job.is_double:
-        sum_classes(job, task, <doubles*>NULL)
+        clear_recent(job, task, <doubles*>NULL)
+        run_bands[doubles](add_band[doubles], job, task, <doubles*>NULL)
     else:
-        sum_classes(job, task, <floats*>NULL)
+        clear_recent(job, task, <floats*>NULL)
+        run_bands[floats](add_band[floats], job, task, <floats*>NULL)
 
 
-cdef void write_sum(const Job* job, Role role, index group, index k, const Sum* found) noexcept nogil:
-    """Store it as the group's k-th."""
+cdef void write_sum(
+    const Job* job, Role role, index group, index k, index tasks, const double* found
+) noexcept nogil:
+    """Add up one of the sums of consecutive tasks, and store it as the group's k-th."""
     cdef const Operand* result = operand_in(job, role)
     cdef Patch one = locate(result, group, 1)
-    cdef double total = total_of(found)
+    cdef Sum running = Sum(0, 0)
+    cdef index number
+    for number in range(tasks):
+        add(&running, found[number * 2 * (job.classes + 1)])
+    cdef double total = total_of(&running)
     one.data += k * result.layout.dim_stride
     write_patch(result.layout.dtype, &one, &total)
 
 
-cdef void write_class_sums(const Job* job, index pieces) noexcept nogil:
+cdef void write_sums(const Job* job, index tasks) noexcept nogil:
     """Each group has that many tasks."""
-    cdef index first = job.classes - job.dims[DIM_SCORED], group, k, number
+    cdef index scored = job.dims[DIM_SCORED], images = job.dims[DIM_IMAGES], group, k
     cdef const double* pair
-    cdef Sum overlap, mismatch
     for group in range(job.groups):
-        for k in range(first, job.classes):
-            overlap = mismatch = Sum(0, 0)
-            for number in range(group * pieces, (group + 1) * pieces):
-                pair = <double*>(task_sums(job, number) + 1) + 2 * k
-                add(&overlap, pair[0])
-                add(&mismatch, pair[1])
-            write_sum(job, OVERLAP, group, k - first, &overlap)
-            write_sum(job, MISMATCH, group, k - first, &mismatch)
+        pair = task_sums(job, group * tasks) + 2 * (job.classes - scored)
+        for k in range(scored):
+            write_sum(job, OVERLAP, group, k, tasks, pair)
+            write_sum(job, MISMATCH, group, k, tasks, pair + 1)
+            pair += 2
+        # The cross-entropy is of all of an example's images, even where each of those is a group.
+        if has(job, CROSS_ENTROPY) and group % images == 0:
+            write_sum(job, CROSS_ENTROPY, group, 0, images * tasks, pair)
+            write_sum(job, COUNT, group, 0, images * tasks, pair + 1)
 
 
-cdef void write_cross_entropy(const Job* job, index pieces) noexcept nogil:
-    """Its sums run over all of an example's images, even where each of those is a group."""
-    cdef index images = job.dims[DIM_IMAGES], group = 0, number
-    cdef Sum cross_entropy, count
-    while group < job.groups:
-        cross_entropy = count = Sum(0, 0)
-        for number in range(group * pieces, (group + images) * pieces):
-            add(&cross_entropy, total_of(&task_sums(job, number).cross_entropy))
-            add(&count, total_of(&task_sums(job, number).count))
-        write_sum(job, CROSS_ENTROPY, group, 0, &cross_entropy)
-        write_sum(job, COUNT, group, 0, &count)
-        group += images
-
-
-cdef int run_dice_sums(Job* job, Step add_rows, bint has_labels) except -1 nogil:
-    cdef Tiling tiling = choose_tiling(job)
-    if tiling.segments > 1:  # A softmax's terms need each row's total, so rows are never split.
-        tiling = Tiling(False, 1, 1, job.classes)
-    cdef RowOperator op = RowOperator(
-        measure=add_rows,
-        merge=ScalarStep(NULL, NULL),
-        write=Step(no_step[floats], no_step[doubles]),
-        conclude=Step(no_step[floats], no_step[doubles]),
-        stages=1,
-        state_size=sizeof(Softmax),
-        tiles=RUNNING_TILE + (1 if tiling.across else RUNNING_SUMS),
-        has_labels=has_labels,
-        has_id_lists=False,
-        writes_early=False,
-    )
-    cdef index grain = max(whole_chunks(rows_per_task(&tiling)), <index>LEAST_SUMMED_ROWS)
-    cdef index pieces = ceil_div(job.group_size, grain)
+cdef int run_dice_sums(Job* job, bint has_labels, bint is_sigmoid) except -1 nogil:
+    cdef Tiling tiling = band_tiling(job)
+    cdef index grain = max(rows_per_band_task(&tiling), <index>LEAST_SUMMED_ROWS)
     cdef Schedule schedule = schedule_items(job, class_sums_task, min(grain, job.group_size or 1))
-    cdef void* found = allocate(schedule.tasks * task_sums_size(job))
-    cdef RowJob shared = RowJob(op, found, tiling, operand_in(job, RESULT), 0, NULL)
+    cdef void* found = allocate(schedule.tasks * 2 * (job.classes + 1) * sizeof(double))
+    cdef BandJob shared = BandJob(tiling, has_labels, is_sigmoid, found)
     job.shared = &shared
     try:
-        run_schedule(job, schedule, row_scratch_size(job))
-        if has(job, OVERLAP):
-            write_class_sums(job, pieces)
-        if has(job, CROSS_ENTROPY):
-            write_cross_entropy(job, pieces)
+        run_schedule(job, schedule, bands_size(job, RECENT_ENTROPY, 2))
+        if job.has_results:
+            write_sums(job, ceil_div(job.group_size, grain))
     finally:
         PyMem_RawFree(found)
     return 0
 
 
 cdef int run_dice_sums_of_ids(Job* job) except -1 nogil:
-    return run_dice_sums(job, Step(add_softmax_rows[floats], add_softmax_rows[doubles]), True)
+    return run_dice_sums(job, has_labels=True, is_sigmoid=False)
 
 
 cdef int run_dice_sums_of_probabilities(Job* job) except -1 nogil:
-    return run_dice_sums(job, Step(add_softmax_rows[floats], add_softmax_rows[doubles]), False)
+    return run_dice_sums(job, has_labels=False, is_sigmoid=False)
 
 
 cdef int run_dice_sums_of_masks(Job* job) except -1 nogil:
-    return run_dice_sums(job, Step(add_sigmoid_rows[floats], add_sigmoid_rows[doubles]), False)
+    return run_dice_sums(job, has_labels=False, is_sigmoid=True)

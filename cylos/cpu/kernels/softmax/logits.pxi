@@ -111,23 +111,6 @@ cdef inline void read_logits(
     read_logits_of(job, visit, INPUT, logits, row_max)
 
 
-cdef void read_plain_logits(const Job* job, Visit* visit, simd* logits) noexcept nogil:
-    """For an operator that takes no softmax. This moves the memory that `exponentiate` would."""
-    cdef Exchange* exchange = &visit.traffic.exchange
-    cdef Lookahead[3] ahead = visit.traffic.ahead
-    cdef simd unused_max = like(logits[0], 0)
-    cdef index _chunk, i
-    if not visit.is_loaded:
-        load_tile(operand_in(job, INPUT), &visit.tile, lanes_of(logits), -INFINITY)
-    while exchange.outgoing.bursts or exchange.incoming.bursts:
-        exchange_bursts(exchange, unused_max)
-    if exchange.incoming.array != NULL:
-        finish_loading(exchange, unused_max)
-    for _chunk in range(visit.tile.chunks if visit.tile.across else 0):
-        for i in range(3):
-            request_distant(&ahead[i], CHUNK * lane_size(logits))
-
-
 cdef inline void reread_logits(
     const Job* job, const Visit* visit, const Softmax* softmax, simd* logits
 ) noexcept nogil:
