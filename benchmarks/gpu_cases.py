@@ -142,6 +142,24 @@ def _images() -> Iterator[Case]:
     ]
     for case in cases:
         yield case._replace(peer=partial(_without_axis, case.peer), options={"axis": 1})
+    yield from (_segmentation(s, BF16) for s in (few, (4, 2, 256, 256, 128), (4, 1, 256, 256, 128)))
+
+
+def _segmentation(shape: tuple[int, ...], dtype: torch.dtype) -> Case:
+    """Dice with cross-entropy, as MONAI has it. One channel takes a sigmoid."""
+    options = {"axis": 1, "smooth": 1e-5, "per_sample": True, "cross_entropy_weight": 1.0}
+    options["activation"] = "sigmoid" if shape[1] == 1 else "softmax"
+
+    def tensors(data: Data) -> tuple[Tensor, ...]:
+        logits = data.normal(*shape, dtype=dtype)[:, : shape[1]]
+        labels = data.ids(max(shape[1], 2), shape[0], 1, *shape[2:])[:, :1]
+        return logits, labels.to(dtype) if shape[1] == 1 else labels
+
+    def peer(x: Tensor, labels: Tensor, **_: Any) -> Tensor:
+        return ports.dice_with_entropy(x, labels)
+
+    label = _label(shape, dtype, options["activation"], "with cross-entropy")
+    return Case("dice_loss", label, peer, tensors, options, passes=3)
 
 
 def _channels_last(images: Tensor, labels: Tensor) -> tuple[Tensor, ...]:

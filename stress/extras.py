@@ -35,7 +35,8 @@ SUITES = {
     "lightgbm": _BOOSTING,
     "dask": Suite("peers/test_dask*.py", ("distributed", "psutil", "pandas", "pyarrow")),
     "torch": Suite(
-        "peers/*torch_*", ("expecttest", "setuptools", "transformers", "accelerate", "peft")
+        "peers/*torch_*",
+        ("expecttest", "setuptools", "transformers", "accelerate", "peft", "monai"),
     ),
     "cuda12": _CUDA,
     "cuda13": _CUDA,

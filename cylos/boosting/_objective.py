@@ -128,7 +128,7 @@ class Objective(ABC):
     def _read_call(
         self, first: Any, second: Any, sample_weight: Array | None, is_training: bool
     ) -> tuple[Recipe, Array, Array, Array | None]:
-        """Return the recipe, the scores, the target and the weights, from either API's arguments."""
+        """Return the recipe, scores, target and weights, from either API's arguments."""
         if not _is_dataset(second):
             scores, labels = second, first
         elif sample_weight is None:

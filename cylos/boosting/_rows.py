@@ -37,7 +37,7 @@ def rows_for(arrays: Mapping[str, object], labels: Array | None = None) -> Rows:
 
 
 def arrays_for(known: list[Rows], labels: Array, is_training: bool) -> dict[str, Array]:
-    """Return the arrays of the rows that have these labels. The first set is the training data's."""
+    """Return the arrays of the rows that have these labels. The first set is for training."""
     training, held = known[0], _as_boosters_hold(labels)
     matches = [rows for rows in known if _has_labels(rows, len(labels), held)]
     is_first_use = training["labels"] is None and _length_of(training) == len(labels)

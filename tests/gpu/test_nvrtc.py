@@ -30,6 +30,12 @@ def listed(ids):
     return type(ids)((*ids.shape, 8), int)
 
 
+def dice_with_every_option(x, target, **own):
+    own |= {"per_sample": True, "include_background": False, "cross_entropy_weight": 1.0}
+    weight = type(x)(x.shape[1:2], np.float32)
+    return cylos.dice_loss.value_and_grad(x, target, weight=weight, **own, **ROWS)
+
+
 # Each takes scores with the classes on axis 1, and class ids.
 OF_SOFTMAXES = {
     "cross-entropy": lambda x, ids: cylos.cross_entropy.value_and_grad(x, ids, **ROWS),
@@ -57,6 +63,9 @@ OF_SOFTMAXES = {
     "reverse KL": lambda x, _: cylos.distillation_loss.value_and_grad(x, x, beta=1.0, **ROWS),
     "JSD": lambda x, _: cylos.distillation_loss.value_and_grad(x, x, beta=0.5, **ROWS),
     "Dice": lambda x, ids: cylos.dice_loss.value_and_grad(x, ids, **ROWS),
+    "Dice and more": dice_with_every_option,
+    "soft Dice": lambda x, _: dice_with_every_option(x, x),
+    "binary Dice": lambda x, _: dice_with_every_option(x, x, activation="sigmoid"),
 }
 OTHERS = {
     "NLL": lambda x, ids: cylos.nll_loss.value_and_grad(x, ids, **ROWS),
@@ -94,7 +103,9 @@ SAMPLE = [
     (90, "Gaussian", "short", "float64"),
     (90, "learned probabilities", "wide", "float64"),
     (90, "triplet", "medium", "bfloat16"),
-    (90, "Dice", "image", "float16"),
+    (90, "Dice and more", "image", "float16"),
+    (90, "soft Dice", "medium", "float64"),
+    (90, "binary Dice", "image", "float32"),
     (90, "JSD", "split", "float32"),
     (75, "cross-entropy", "wide", "bfloat16"),
     (80, "KL", "wide", "bfloat16"),

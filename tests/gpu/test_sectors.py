@@ -3,6 +3,8 @@
 Sectors are counted for each instruction, so one that two instructions share counts twice.
 """
 
+import re
+
 import numpy as np
 import pytest
 
@@ -98,10 +100,34 @@ def test_arrays_that_are_aligned_differently(cupy, driver, rng, dtype, offsets, 
     check(cupy, driver, name, arrays, offsets)
 
 
-def test_an_image_s_dice_loss(cupy, driver, rng):
-    logits = cupy.asarray(rng.standard_normal((2, 4, 48, 48)).astype(BFLOAT16))
+@both_widths
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("classes", [2, 21, 150])
+def test_dice_with_cross_entropy_takes_two_reads_and_a_write(
+    cupy, driver, rng, dtype, activation, channels_last, classes
+):
+    logits, labels = LOSSES["cross_entropy"].sample(rng, (2, classes, 16, 32), 1)
+    if channels_last:
+        logits = np.moveaxis(np.moveaxis(logits, 1, -1).copy(), -1, 1)
+    target = (logits > 0).astype(dtype) if activation == "sigmoid" else labels
+    logits, target = on_device(cupy, logits.astype(dtype)), on_device(cupy, target)
+    keywords = {"activation": activation, "per_sample": True, "cross_entropy_weight": 1.0}
     with driver.counting() as traffic:
-        _, grad = cylos.dice_loss.value_and_grad(logits, cupy.zeros((2, 48, 48), int), axis=1)
-    # The gradient needs the sums over all pixels, and so reads the logits again.
-    assert traffic.sectors[logits.data.ptr] <= 1.1 * 2 * logits.nbytes / 32
-    assert traffic.sectors[grad.data.ptr] <= 1.1 * logits.nbytes / 32
+        _, grad = cylos.dice_loss.value_and_grad(logits, target, axis=1, **keywords)
+    for array, passes in (logits, 2), (target, 2), (grad, 1):
+        assert 1 <= traffic.sectors[array.data.mem.ptr] / (passes * array.nbytes // 32) <= 1.1
+
+
+@pytest.mark.parametrize(
+    "shape", [(64, 1000), (8, 20000), (2, 150, 32, 32), (1, 2000, 64)], ids=str
+)
+def test_the_dice_sums_share_a_row_of_many_classes_among_threads(cupy, driver, monkeypatch, shape):
+    monkeypatch.setattr(driver, "runs_kernels", False)
+    labels = cupy.empty((shape[0], *shape[2:]), int)
+    cylos.dice_loss(cupy.empty(shape, np.float32), labels, axis=1, check=False)
+    [source] = {
+        each.kernel.source for each in driver.launches if "dice_sums<OF" in each.kernel.source
+    }
+    assert int(re.search(r"threads_per_item = (\d+);", source)[1]) > 1
+    assert int(re.search(r"dice_sums<OF_IDS, (\d+)>", source)[1]) >= min(shape[1] / 4, 256)

@@ -234,13 +234,14 @@ def test_an_objective_keeps_its_own_copy_and_pickles_all_of_its_rows(make, train
     objective = objective_for(make, train).with_rows(valid.time, died=valid.died)
     wanted = [log_normal(0 * t, t, died, sigma=0.7) for _, t, died in (train, valid)]
     train.died[:] = valid.died[:] = False
-    assert b"cylos.boosting._" not in (pickled := pickle.dumps(objective.metric))
+    pickled = pickle.dumps(objective.metric)
+    assert b"cylos.boosting._" not in pickled
     found = [pickle.loads(pickled)(each.time, np.zeros(300)) for each in (train, valid)]
     assert [*map(value_of, found)] == wanted
 
 
 def test_bad_arrays(train):
-    with pytest.raises(TypeError, match="died is missing.*a number, or one value for each"):
+    with pytest.raises(TypeError, match=r"died is missing.*a number, or one value for each"):
         XGBoostObjective(log_normal, sigma=1)
     with pytest.raises(TypeError, match="died has dtype <U3"):
         XGBoostObjective(log_normal, sigma=1, died=["yes"])
@@ -253,5 +254,5 @@ def test_bad_arrays(train):
     objective = objective_for(XGBoostObjective, train)
     with pytest.raises(ValueError, match="rows are 300 for target, 5 for died"):
         objective.with_rows(train.time, died=train.died[:5])
-    with pytest.raises(TypeError, match="is given event, expected .*: died"):
+    with pytest.raises(TypeError, match=r"is given event, expected .*: died"):
         objective.with_rows(train.time, event=train.died)

@@ -182,8 +182,8 @@ def test_dice_with_every_option(rng, activation, per_sample, own):
     keywords |= {"include_background": False, **own}
     wanted = cylos.dice_loss.value_and_grad(logits, target, weight=weight, **keywords)
     lazy = da.from_array(logits, (3, 2, 4)), da.from_array(target, 2)
-    for given in weight, da.from_array(weight, 2):
-        found = da.compute(*cylos.dice_loss.value_and_grad(*lazy, weight=given, **keywords))
+    for held in weight, da.from_array(weight, 2):
+        found = da.compute(*cylos.dice_loss.value_and_grad(*lazy, weight=held, **keywords))
         for ours, theirs in zip(found, wanted, strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-11, strict=True)
 

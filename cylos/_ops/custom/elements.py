@@ -111,7 +111,8 @@ class Element(NDArrayOperatorsMixin):
         if max(next(self._counter) for _ in range(cost)) > MOST_OPERATIONS:
             raise ValueError(
                 f"the function has over {MOST_OPERATIONS} operations, expected at most that many, "
-                f"with gammaln counting as {_COSTS['gammaln']}, and erf and its kin as {_COSTS['erf']}"
+                f"with gammaln counting as {_COSTS['gammaln']}, "
+                f"and erf, erfc, ndtr and log_ndtr as {_COSTS['erf']}"
             )
         value = function(*(x if x is None else _value_of(x) for x in inputs))
         return Element(value, self._counter, any(map(_varies, inputs)))

@@ -1,11 +1,11 @@
-"""The Dice loss's kernels, and the arithmetic that both backends' share.
+"""The Dice loss's kernels, and the arithmetic that the backends share.
 
 With a class's probabilities p and targets q, its sums over the samples are
 
     overlap = sum(p q),    mismatch = sum(alpha p (1 - q) + beta q (1 - p))
 
-and its loss is mismatch / (overlap + mismatch + smooth / 2), in which nothing cancels. The same pass
-can sum the `cross_entropy`, and the `count` that its mean divides by.
+and its loss is mismatch / (overlap + mismatch + smooth / 2), in which nothing cancels. The same
+pass can sum the `cross_entropy`, and the `count` that its mean divides by.
 
 The dimension "scored" has the classes that get a loss, which are the last ones. "images" is how
 many consecutive groups share one cross-entropy.
@@ -130,7 +130,7 @@ def weighted_dice_and_entropy(
     smooth: Traced,
     cross_entropy_weight: Traced,
 ) -> Terms:
-    """The driver's own weight would multiply the cross-entropy too, whose sum has had its weights."""
+    """The driver's own weight would multiply the cross-entropy too, which is weighted already."""
     loss, grads, _ = dice_ratio(overlap, mismatch, smooth=smooth)
     dice = Terms(_weighted(weight, loss), {n: _weighted(weight, grad) for n, grad in grads.items()})
     return _plus_entropy(dice, cross_entropy, count, cross_entropy_weight)

@@ -16,7 +16,7 @@ from cylos.gpu._source import REDUCTION_BYTES, CudaKernel
 from cylos.gpu._tiles import Tile, tile_for
 
 # These mirror ClassSums, RowSummary and Pair.
-_CLASSES_PER_THREAD, _PLAIN_ADDS, _SUMMARY_REALS, _PAIR_BYTES = 4, 32, 6, 16
+_CLASSES_PER_THREAD, _PLAIN_ADDS, _SUMMARY_REALS, _PAIR_BYTES = 4, 32, 5, 16
 
 
 def sums_on_gpu(targets: str, plan: Plan, limits: Limits) -> list[Launch]:
@@ -53,7 +53,7 @@ def sums_on_gpu(targets: str, plan: Plan, limits: Limits) -> list[Launch]:
 
 
 def _tiled_rows(plan: Plan, limits: Limits, element: str, taken: int) -> tuple[int, Tile | None]:
-    """Return the threads for each row, and any tile, which lies after the bytes that are `taken`."""
+    """Return the threads for each row, and any tile, which lies after the `taken` bytes."""
     rest = replace(limits, shared_bytes=limits.shared_bytes - 2 * taken)
     for per_row in threads_in_tiles(plan, limits, element, 1):
         if tile := tile_for(plan, rest, element, limits.block // per_row):

@@ -133,7 +133,8 @@ _RATIO_AND_ENTROPY = Declaration(
 
 def parts(query: Query, given: Collection[str]) -> list[tuple[Query, Collection[str]]]:
     form = cast(Form, query.settings.for_rules)
-    summed, sloped = CLASS_SUMS, tuple(map(grad_of, CLASS_SUMS))
+    summed: tuple[str, ...] = CLASS_SUMS
+    sloped = tuple(map(grad_of, CLASS_SUMS))
     of_samples: tuple[str, ...] = ("input", "target", "sample_weight")
     declaration, formula = _RATIO, cast(Kernel, kernels.dice_ratio)
     if form.has_cross_entropy:

@@ -2,26 +2,26 @@
 #
 # It hands the operator one band at a time: 64 rows across, or one whole row along. Either way the
 # band is a list of chunks, so the operator's loops all run over chunks and then over a chunk's
-# vectors, whose number the compiler knows. What belongs to a row is a chunk too, with a copy in each
-# of the row's lanes, and so stays in registers. The softmax driver's loops, which serve many more
-# needs, cost twice as much on images of few classes.
+# vectors, whose number the compiler knows. What belongs to a row is a chunk too, with a copy in
+# each of the row's lanes, and so stays in registers. The softmax driver's loops, which serve many
+# more needs, cost up to twice as much on images of few classes.
 
 from libc.math cimport INFINITY, NAN
 
 cdef enum:
-    # In scratch, after a Rows. Class ids become one-hot targets.
+    # In scratch, after a Rows. Class ids become one-hot targets, and the last is class_weighted's.
     BAND_LOGITS, BAND_TARGETS, BAND_CLASS_WEIGHTS, BAND_WEIGHTED, OWN_BANDS
 
 cdef enum:
     MOST_CLASSES_ACROSS = 2048  # More would push a band out of the L2 cache.
     LEAST_CLASSES_ALONG = 192  # Fewer cost less to transpose than to sum a row at a time.
-    BANDS_AHEAD = 2  # for prefetches
     LEAST_BANDS = 32  # of a task, over which it spreads the cost of loading what its classes have
 
 ctypedef struct BandJob:
     Tiling tiling
-    bint has_labels, is_sigmoid
-    void* own  # for the operator's use
+    bint has_labels
+    bint is_sigmoid  # This and `own` are for the operator's use.
+    void* own
 
 ctypedef struct Band:
     Task* task
@@ -66,20 +66,20 @@ cdef inline size_t bands_size(const Job* job, int bands, int chunks) noexcept no
 cdef inline Lookahead fetch_band(
     const Operand* operand, const Tile* tile, real* buffer, real padding
 ) noexcept nogil:
-    """Load a band, and return where a later one is likely to be."""
+    """Load a band, and return where the next one is likely to be."""
     cdef index pitch, chunk, i
-    cdef const real* chunks = chunks_in_place(operand, tile, &pitch, buffer) if tile.across else NULL
+    cdef const real* chunks = NULL
     cdef Lookahead ahead
+    if tile.across:
+        chunks = chunks_in_place(operand, tile, &pitch, buffer)
     if chunks == NULL:
         load_tile(operand, tile, buffer, padding)
         ahead = lookahead_at_tile(operand, tile)
-        if ahead.pitch:
-            ahead.address += BANDS_AHEAD * tile.rows * operand.layout.strides[0]
-        return ahead
+        return Lookahead(ahead.address + tile.rows * operand.layout.strides[0], ahead.pitch)
     for chunk in range(tile.chunks):
         for i in range(vectors_for(CHUNK, buffer)):
             vectors_of(buffer + chunk * CHUNK)[i] = vectors_of(chunks + chunk * pitch)[i]
-    return lookahead_at(chunks + BANDS_AHEAD * CHUNK, pitch * sizeof(real))
+    return lookahead_at(chunks + CHUNK, pitch * sizeof(real))
 
 
 cdef inline void write_one_hot(
@@ -99,7 +99,9 @@ cdef inline void write_one_hot(
         targets, here = targets + chunk_vectors(targets), here + 1
 
 
-cdef inline void zero_masked_rows(const Tile* tile, const simd* weights, simd* values) noexcept nogil:
+cdef inline void zero_masked_rows(
+    const Tile* tile, const simd* weights, simd* values
+) noexcept nogil:
     cdef index width = chunk_vectors(values), chunk, i
     for chunk in range(tile.chunks):
         for i in range(width):

@@ -41,7 +41,9 @@ cdef inline void share_sums(const Tile* tile, simd* sums, bint compensates) noex
             sums[i] = total
 
 
-cdef inline void find_lane_maxima(const Tile* tile, const simd* logits, simd* maxima) noexcept nogil:
+cdef inline void find_lane_maxima(
+    const Tile* tile, const simd* logits, simd* maxima
+) noexcept nogil:
     cdef index width = chunk_vectors(logits), chunk, i
     cdef simd highest
     for i in range(width):
@@ -63,9 +65,10 @@ cdef inline simd lane_gap(simd row_max, simd x) noexcept nogil:
 
 
 cdef inline void request_chunks(Lookahead* ahead, const simd* model) noexcept nogil:
-    """Prefetch a chunk of the input and of the target, in a loop over a band's."""
-    request_distant(ahead, CHUNK * lane_size(model))
-    request_distant(ahead + 1, CHUNK * lane_size(model))
+    """In a loop over a band's chunks, prefetch those of the next band's input and target."""
+    request_chunk(ahead, lane_size(model))
+    if ahead[1].pitch:
+        request_chunk(ahead + 1, lane_size(model))
 
 
 cdef inline void exponentiate_band(
@@ -90,5 +93,6 @@ cdef inline void exponentiate_band(
     share_sums(&band.tile, &ties[0], False)
     for i in range(width):
         e = other_exps[i] + (ties[i] - 1)
-        if_infinite = where(equal(e, 0), 0, like(e, NAN))  # Infinite logits that tie have no softmax.
+        # Logits that tie at an infinite max have no softmax.
+        if_infinite = where(equal(e, 0), 0, like(e, NAN))
         other_exps[i] = unless_infinite(maxima[i], e, if_infinite)

@@ -12,7 +12,7 @@ cdef enum:
 cdef void load_scored(const Job* job, Role role, const Tile* tile, real* buffer) noexcept nogil:
     """Load a band of an operand that has only the classes that are scored. The others get 0."""
     cdef const Operand* operand = operand_in(job, role)
-    cdef index scored = job.dims[DIM_SCORED], stride = operand.layout.dim_stride, row = 0
+    cdef index scored = job.dims[DIM_SCORED], stride = operand.layout.dim_stride, row = 0, at
     cdef Patch patch
     fill(buffer, size_of(tile), <real>0)
     while row < tile.rows:
@@ -21,16 +21,19 @@ cdef void load_scored(const Job* job, Role role, const Tile* tile, real* buffer)
             patch = Patch(patch.data, patch.length, patch.stride, scored, stride, CHUNK)
         else:
             patch = Patch(patch.data, scored, stride, 1, 0, 0)
-        read_patch(operand.layout.dtype, &patch, buffer + place_of_label(tile, job.classes - scored, row))
+        at = place_of_label(tile, job.classes - scored, row)
+        read_patch(operand.layout.dtype, &patch, buffer + at)
         row += patch.length
 
 
 cdef void load_slopes(const Job* job, const Band* band, const simd* model) noexcept nogil:
     cdef const Tile* tile = &band.tile
+    cdef simd* by_overlap = scratch_band(job, band.task, BY_OVERLAPS, model)
+    cdef simd* by_mismatch = scratch_band(job, band.task, BY_MISMATCHES, model)
     cdef simd* by_entropy = scratch_band(job, band.task, BY_ENTROPY, model)
     cdef simd[CHUNK] of_rows
-    load_scored(job, BY_OVERLAP, tile, lanes_of(scratch_band(job, band.task, BY_OVERLAPS, model)))
-    load_scored(job, BY_MISMATCH, tile, lanes_of(scratch_band(job, band.task, BY_MISMATCHES, model)))
+    load_scored(job, BY_OVERLAP, tile, lanes_of(by_overlap))
+    load_scored(job, BY_MISMATCH, tile, lanes_of(by_mismatch))
     fill(lanes_of(&of_rows[0]), CHUNK, 0)
     gather(operand_in(job, BY_CROSS_ENTROPY), tile.row, tile.rows, lanes_of(&of_rows[0]))
     of_band(tile, lanes_of(&of_rows[0]), lanes_of(by_entropy))
@@ -89,7 +92,8 @@ cdef inline void through_softmax(
             e, v = exps[at], directions[at]
             v = e * (inverses[i] * ((v - at_max[i]) + (v * others[i] - at_others[i])))
             if has_entropy:
-                given[0], given[1], given[2], given[3] = e, weighted_targets[at], masses[i], others[i]
+                given[0], given[1] = e, weighted_targets[at]
+                given[2], given[3] = masses[i], others[i]
                 softmax_entropy_slope(&given[0], &slope)
                 v += by_entropy[i] * slope
             exps[at] = v

@@ -75,7 +75,7 @@ cdef inline void add_softmax(
     cdef index width = chunk_vectors(exps), chunks = band.tile.chunks, chunk, i, at
     cdef simd[CHUNK] maxima, others, inverses, masses, losses
     cdef simd[5] given
-    cdef simd target, e
+    cdef simd target, gap, e
     find_lane_maxima(&band.tile, exps, &maxima[0])
     clear_lanes(&masses[0])
     clear_lanes(&losses[0])
@@ -85,7 +85,8 @@ cdef inline void add_softmax(
             at = chunk * width + i
             target = load_once(weighted_targets + at)
             add_to_lanes(&masses[0], i, target, compensates)
-            add_to_lanes(&losses[0], i, simd_times(target, lane_gap(maxima[i], exps[at])), compensates)
+            gap = lane_gap(maxima[i], exps[at])
+            add_to_lanes(&losses[0], i, simd_times(target, gap), compensates)
     exponentiate_band(band, &maxima[0], exps, &others[0], compensates)
 
     given[3], given[4] = like(exps[0], job.options[ALPHA]), like(exps[0], job.options[BETA])

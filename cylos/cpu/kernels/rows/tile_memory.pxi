@@ -139,7 +139,8 @@ cdef Lookahead lookahead_at_tile(const Operand* operand, const Tile* tile) noexc
         return no_lookahead(operand)
     cdef Patch patch = tile_patch(operand, tile, 0)
     cdef index itemsize = operand.layout.itemsize, size = CHUNK * itemsize
-    if operand.is_streamed and itemsize > 2 and (not tile.across or streams_across(operand, &patch)):
+    cdef bint streams = streams_across(operand, &patch) if tile.across else operand.is_streamed
+    if streams and itemsize > 2:
         return no_lookahead(operand)
     if patch.stride == itemsize:
         return lookahead_at(patch.data, patch.run_stride if tile.across else size)

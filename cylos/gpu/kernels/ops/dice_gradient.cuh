@@ -32,10 +32,10 @@ template <bool HasIds> struct DiceRow : SoftmaxRow {
     }
 
     template <int N> INLINE Strip<real, N> weighted_targets_at(Place<N> place) const {
-        if (!HasIds) return weigh_classes(job, row, place, logits.target().load(place));
         Strip<real, N> targets;
-        FOR_EACH(k, targets) targets.at[k] = k == place.slot_of(sample.label) ? sample.label_weight : 0;
-        return targets;
+        int slot = place.slot_of(sample.label);
+        FOR_EACH(k, targets) targets.at[k] = k == slot ? sample.label_weight : 0;
+        return HasIds ? targets : weigh_classes(job, row, place, logits.target().load(place));
     }
 
     INLINE auto measure_later() {
@@ -43,8 +43,8 @@ template <bool HasIds> struct DiceRow : SoftmaxRow {
         logits.for_each([&](auto place, auto x) {
             Projection parts = project(tally.maxima.at[0], x, direction_at(place));
             FOR_EACH(i, parts) sums.at[i].add(parts.at[i]);
-            if constexpr (!HasIds)
-                if (has(job, BY_CROSS_ENTROPY)) sums.at[2].add(total_of(weighted_targets_at(place)));
+            if (!has(job, BY_CROSS_ENTROPY)) return;
+            if constexpr (!HasIds) sums.at[2].add(total_of(weighted_targets_at(place)));
         });
         return rounded(sums);
     }
@@ -52,7 +52,8 @@ template <bool HasIds> struct DiceRow : SoftmaxRow {
     INLINE void write() {
         Softmax s = tally.softmax();
         Result grads = result(INPUT_GRAD);
-        real inverse = 1 / s.total(), factor = sample.factor() * inverse, mass = sample.label_weight;
+        real inverse = 1 / s.total(), factor = sample.factor() * inverse;
+        real mass = sample.label_weight;
         if constexpr (!HasIds) mass = later.at[2];
         Projection parts = {later.at[0], later.at[1]};
         logits.for_each([&](auto place, auto x) {

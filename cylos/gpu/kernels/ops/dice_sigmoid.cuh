@@ -15,7 +15,8 @@ INLINE void sigmoid_dice_gradient(const Job& job) {
             }
             of_entropy = weigh_classes(job, row, place, of_entropy);
             FOR_EACH(k, x) {
-                if (has(job, BY_CROSS_ENTROPY)) x.at[k] += slopes.by_cross_entropy * of_entropy.at[k];
+                if (has(job, BY_CROSS_ENTROPY))
+                    x.at[k] += slopes.by_cross_entropy * of_entropy.at[k];
                 x.at[k] *= weight;
             }
             grads.store(place, x);
