@@ -74,7 +74,7 @@ def assigning(x, y):
         (lambda x, y: max(x, y), "np.maximum"),
         (lambda x, y, *, flag=1: x if flag else y, "an option in `if`"),
         (lambda x, y: np.sin(x), "use sin: .*logaddexp"),
-        (lambda x, y: special.erf(x), "use erf"),
+        (lambda x, y: special.erfinv(x), "use erfinv"),
         (lambda x, y: x % 2, "use remainder"),
         (lambda x, y: x & y, "bitwise_and: .*comparisons"),
         (lambda x, y: x > 0 & y, "bitwise_and: .*own parentheses"),

@@ -78,8 +78,8 @@ def test_gradients_follow_the_order_of_the_arguments():
 
 
 def test_what_a_job_cannot_hold_is_refused():
-    with pytest.raises(ValueError, match="expected 3 at most"):
-        Formula(lambda a, b, c, d: Terms(a, {}))
+    with pytest.raises(ValueError, match="expected 6 at most"):
+        Formula(lambda a, b, c, d, e, f, g: Terms(a, {}))
     nowhere = {"cpu": "", "gpu": None, "reads": []}
     with pytest.raises(ValueError, match="9 options, expected 8 at most"):
         Kernel("crowded", **nowhere, options="abcdefghi")

@@ -29,7 +29,6 @@ HOT_LOOPS = {
     "write_tokens": 1,
     "add_all": 2,
     "hinges_directly": 1,
-    "add_band": 4,
     "write_band": 4,
 }
 

@@ -151,6 +151,8 @@ class Objective(ABC):
             name: self._recipe.masked(lined_up(name, array, labels.shape), weight)
             for name, array in arrays_for(self._rows, labels, is_training).items()
         }
+        for name, array in arrays.items():  # As a condition, a missing value would count as true.
+            require(name, array, array == array, "a number, or a row of weight 0")
         return replace(self._recipe, arrays=arrays)
 
     @property

@@ -14,7 +14,7 @@ import numpy as np
 from cylos._core.arrays.conversion import Array
 from cylos._core.loss import SecondOrderLoss
 from cylos.boosting import _statistics as statistics
-from cylos.boosting._boosters import Booster, gain_magnification, magnified
+from cylos.boosting._boosters import Booster, gain_magnification, magnification, magnified
 from cylos.boosting._links import LOG_OF_NOTHING, finite_log, sigmoid
 from cylos.boosting._samples import by_row, require
 
@@ -155,6 +155,14 @@ class Squared(Recipe):
 
 class Gaussian(Squared):
     """A squared error over each row's own variance."""
+
+    def derivatives(
+        self, scores: Array, target: Array, weight: Array | None
+    ) -> tuple[Array, Array]:
+        """Large variances would keep every leaf below `min_child_weight`."""
+        grad, hessian = super().derivatives(scores, target, weight)
+        rows = len(scores) if weight is None else weight.sum()
+        return magnified(magnification(rows, hessian.sum(axis=0, dtype=np.float64)), grad, hessian)
 
     def _best_constant(self, target: Array, weight: Array) -> Array:
         _, precision = self.loss.grad_and_hessian_diag(

@@ -40,18 +40,21 @@ def arrays_for(known: list[Rows], labels: Array, is_training: bool) -> dict[str,
     """Return the arrays of the rows that have these labels. The first set is for training."""
     training, held = known[0], _as_boosters_hold(labels)
     matches = [rows for rows in known if _has_labels(rows, len(labels), held)]
-    is_first_use = training["labels"] is None and _length_of(training) == len(labels)
-    if is_first_use and (is_training or not matches):
+    may_be_first_use = training["labels"] is None and _length_of(training) == len(labels)
+    if may_be_first_use and not matches:
         training["labels"] = held
-        matches.append(training)
+        return training["arrays"]
     if not matches:
         raise ValueError(_refusal(training, len(labels)))
-    arrays, *others = (rows["arrays"] for rows in matches)
+    # Until the training rows' labels are known, they could be the same as another set's.
+    is_unsure = may_be_first_use and is_training
+    arrays, *others = (rows["arrays"] for rows in matches + [training] * is_unsure)
     for name, array in arrays.items():
         if not all(np.array_equal(array, other[name], equal_nan=True) for other in others):
+            remedy = "call starting_score with the first set's labels, or " * is_unsure
             raise ValueError(
-                f"two sets of rows have the same labels and another {name}, so their data cannot "
-                "be told apart: shuffle the rows of one"
+                f"these labels could be those of two sets of rows, with another {name} in each: "
+                f"{remedy}if both have the same labels, shuffle the rows of one"
             )
     return arrays
 

@@ -239,7 +239,7 @@ ENTROPY, FOREGROUND = {"cross_entropy_weight": 1}, {"include_background": False}
     [
         ({"activation": "tanh"}, "activation is 'tanh', expected one of 'softmax', 'sigmoid'"),
         ({"activation": "sigmoid"}, "takes a mask for each channel, and no class ids"),
-        ({"per_sample": True, "axis": 0}, "per_sample needs the batch's axis there"),
+        ({"per_sample": True, "axis": 0}, "expected a batch axis first for per_sample"),
         ({"alpha": -1}, "alpha is -1.0"),
         ({"weight": np.ones(2)}, r"weight has shape \(2,\), expected one per class, \(3,\)"),
         ({"weight": np.ones(1)} | FOREGROUND, r"\(3,\), or \(2,\) without the background"),
@@ -277,5 +277,5 @@ def test_one_class_is_refused_and_the_remedy_is_a_sigmoid(backend, rng, has_ids)
     p = 1 / (1 + np.exp(-logits[:, 0]))
     binary = 1 - (2 * np.sum(p * mask) + 1) / (p.sum() + mask.sum() + 1)
     assert_allclose(backend.dice_loss(logits, mask[:, None], **keywords), binary)
-    with pytest.raises(ValueError, match="whose only class include_background=False"):
+    with pytest.raises(ValueError, match="a class besides 0, since include_background is False"):
         backend.dice_loss(logits, mask[:, None], **keywords | FOREGROUND)

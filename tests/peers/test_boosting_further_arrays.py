@@ -132,10 +132,19 @@ def test_the_negative_binomial_is_boosted(make, per_row, rng):
 
 @each_booster
 def test_a_gaussian_loss_weighs_rows_by_their_precision(make, rng):
-    y, scores, var = *rng.standard_normal((2, 50)), rng.uniform(0.1, 3, 50)
+    y, scores, var = *rng.standard_normal((2, 50)), rng.uniform(0.1, 1, 50)
     objective = make(cylos.gaussian_nll_loss, var=var)
     assert_allclose(objective(y, scores), make(cylos.mse_loss)(y, scores, 1 / var))
     assert objective.starting_score(y) == pytest.approx(np.average(y, weights=1 / var))
+
+
+@each_booster
+@pytest.mark.parametrize("unit", [1e-6, 1e2, 1e6])
+def test_a_gaussian_loss_is_learnt_in_any_unit(make, unit, rng):
+    x, deviation = rng.uniform(-1, 1, (2000, 1)), rng.uniform(0.1, 0.3, 2000)
+    y = unit * rng.normal(3 * x[:, 0], deviation)
+    objective = make(cylos.gaussian_nll_loss, var=(unit * deviation) ** 2, eps=0)
+    assert abs(PREDICT[make](objective, x, y, x) / unit - 3 * x[:, 0]).mean() < 0.1
 
 
 def fit_natively(objective, train, valid):
@@ -225,8 +234,18 @@ def test_another_order_is_refused_also_by_copies(make, train):
 @each_booster
 def test_sets_that_cannot_be_told_apart_are_refused(make, train):
     objective = objective_for(make, train).with_rows(train.time, died=~train.died)
-    with pytest.raises(ValueError, match="the same labels and another died"):
+    with pytest.raises(ValueError, match="two sets of rows, with another died in each"):
         objective(train.time, np.zeros(300))
+
+
+@each_booster
+def test_another_set_of_the_same_length_trains_once_the_first_is_known(make, train, valid):
+    objective = objective_for(make, train).with_rows(valid.time, died=valid.died)
+    with pytest.raises(ValueError, match="call starting_score with the first set's labels"):
+        objective.starting_score(valid.time)
+    for each in train, valid:
+        wanted = objective_for(make, each).starting_score(each.time)
+        assert objective.starting_score(each.time) == wanted
 
 
 @each_booster
@@ -251,6 +270,8 @@ def test_bad_arrays(train):
         XGBoostObjective(log_normal, sigma=1, died=np.ones((300, 2)))(train.time, train.time)
     with pytest.raises(ValueError, match=r"total_count\[1\] is -1"):
         XGBoostObjective(cylos.negative_binomial_nll_loss, total_count=[1, -1])([1, 2], [0.0, 0])
+    with pytest.raises(ValueError, match=r"died\[1\] is nan, expected a number"):
+        XGBoostObjective(log_normal, sigma=1, died=[1, np.nan]).starting_score([1, 2])
     objective = objective_for(XGBoostObjective, train)
     with pytest.raises(ValueError, match="rows are 300 for target, 5 for died"):
         objective.with_rows(train.time, died=train.died[:5])

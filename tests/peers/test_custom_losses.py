@@ -163,7 +163,7 @@ def test_an_objective_s_start_link_and_pickle():
     assert objective.inverse_link([objective.starting_score([1e6, 3e6])]) == pytest.approx(2e6)
     with pytest.raises(TypeError, match="link of its own"):
         XGBoostObjective(cylos.mse_loss, inverse_link=np.exp)
-    with pytest.raises(ValueError, match="takes mean, observed, scale"):
+    with pytest.raises(TypeError, match="scale is missing"):
         XGBoostObjective(scaled)
 
 

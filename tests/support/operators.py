@@ -114,7 +114,8 @@ def any_call(name, rng, shape, dtype=FLOATS[0]):
         if "axis" in call.arguments and (name == "vmap" or call.arrays["target"].ndim < len(shape)):
             names = names[:1]  # the target may hold class ids
         more["wrt"] = pick(rng, [*names, *[tuple(names[::-1])] * (len(names) - 1)])
-    if call.arguments.get("reduction") in ("mean", "sum") and name != "vmap" and rng.random() < 0.4:
+    takes_axes = name != "vmap" and "cross_entropy_weight" not in call.arguments
+    if call.arguments.get("reduction") in ("mean", "sum") and takes_axes and rng.random() < 0.4:
         more["reduce_axes"] = pick(rng, [0, -1])
     return Call(call.function, call.arguments | more)
 
@@ -238,7 +239,7 @@ def _dice(rng, shape):
         arguments |= _some(rng, {"activation": "sigmoid"})
     scored = shape[1] - ("include_background" in arguments)
     arguments |= _common(rng, (*shape[: "per_sample" in arguments], scored))
-    if arguments.get("reduction", "mean") == "mean" and arguments.get("reduce_axes") is None:
+    if arguments.get("reduction", "mean") == "mean":
         arguments |= _some(rng, {"cross_entropy_weight": 0.5})
     if "sample_weight" in arguments:
         arguments["sample_weight"] = weights(rng, shape[:1])

@@ -46,11 +46,11 @@ def _logits(aligned: Alignment, input: View) -> View:
             'no gradient. For a single channel, pass activation="sigmoid"'
         )
     if aligned.classes == 1 and not form.include_background:
-        raise ValueError(f"{found}, whose only class include_background=False would leave out")
+        raise ValueError(f"{found}, expected a class besides 0, since include_background is False")
     if aligned.classes >= 2**31:
         raise ValueError(f"input has {aligned.classes} classes, expected fewer than 2**31")
     if form.per_sample and aligned.core_axis == 0:
-        raise ValueError(f"{found} with classes first, but per_sample needs the batch's axis there")
+        raise ValueError(f"{found} and axis is 0, expected a batch axis first for per_sample")
     aligned.dims["scored"] = aligned.classes - (not form.include_background)
     aligned.dims["images"] = input.shape[0] if form.per_sample else 1
     return input

@@ -68,8 +68,8 @@ def test_it_is_monai_s_dice_and_tversky(logits, kind, batch, background, reducti
             losses.TverskyLoss(alpha=0.3, beta=0.7, **theirs),
         ),
         (
-            dice(smooth=2e-5, alpha=1, beta=1, **ours),
-            losses.DiceLoss(jaccard=True, smooth_nr=2e-5, smooth_dr=2e-5, **theirs),
+            dice(smooth=1e-5, alpha=1, beta=1, **ours),
+            losses.DiceLoss(jaccard=True, **theirs),
         ),
     ]
     for pair in pairs:

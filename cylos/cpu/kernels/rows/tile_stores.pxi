@@ -91,11 +91,12 @@ cdef inline void store_across(
     cdef real* chunks = chunks_in_place(operand, tile, &pitch, values)
     cdef Tile part
     cdef Patch patch
-    cdef bint streams
     if chunks != NULL:
         patch = tile_patch(operand, tile, 0)
-        streams = streams_across(operand, &patch)
-        store_chunks(tile, epilogue, vectors_of(values), vectors_of(chunks), pitch, streams)
+        if streams_across(operand, &patch):
+            store_chunks(tile, epilogue, vectors_of(values), vectors_of(chunks), pitch, True)
+        else:
+            store_chunks(tile, epilogue, vectors_of(values), vectors_of(chunks), pitch, False)
         return
     for block in range(ceil_div(tile.chunks, BLOCK_CHUNKS)):
         part = part_of(tile, block * BLOCK_CHUNKS)
