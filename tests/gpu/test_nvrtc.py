@@ -104,7 +104,7 @@ SAMPLE = [
     (90, "learned probabilities", "wide", "float64"),
     (90, "triplet", "medium", "bfloat16"),
     (90, "Dice and more", "image", "float16"),
-    (90, "soft Dice", "medium", "float64"),
+    (90, "soft Dice", "image", "float64"),
     (90, "binary Dice", "image", "float32"),
     (90, "JSD", "split", "float32"),
     (75, "cross-entropy", "wide", "bfloat16"),

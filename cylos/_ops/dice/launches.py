@@ -37,6 +37,8 @@ def sums_on_gpu(targets: str, plan: Plan, limits: Limits) -> list[Launch]:
 
     def launch(call: str, blocks: int, per_item: int) -> Launch:
         kernel = _kernel(plan, ("softmax/statistics", "ops/dice_sums"), call, "dice_terms")
+        if plan.is_double:  # Its sums take twice the registers.
+            kernel = kernel._replace(bounds=(max(block, Limits.block), 1))
         fields = {"sections": sections, "section_size": size, "threads_per_item": per_item}
         fields |= {"sums": 0, "ranges": 0, "pieces": 0}
         grid = min(max(blocks, 1), limits.most_blocks)
