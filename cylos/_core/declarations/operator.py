@@ -18,10 +18,11 @@ REDUCTIONS = ("mean", "sum", "none")
 
 
 class Axes(Enum):
-    """Which of the first array's axes a result has, before any reduction."""
+    """Which of the first array's axes a result has. The loss's are yet to be reduced."""
 
     ALL = auto()
     SAMPLES = auto()
+    GROUPS = auto()  # those of the samples' that the reduction leaves
     CLASSES = auto()
     NONE = auto()
 

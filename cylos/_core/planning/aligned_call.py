@@ -125,7 +125,7 @@ class AlignedCall:
 
     def _declared(self, name: str, output: Output, out: View | None) -> View:
         aligned = self.aligned
-        axes = self.kept if output.axes is Axes.SAMPLES else aligned.axes(output.axes)
+        axes = self.kept if output.axes is Axes.GROUPS else aligned.axes(output.axes)
         computing = dtypes.computing_dtype(aligned.dtype)
         allowed = [aligned.dtype, computing] if output.axes is Axes.ALL else [computing]
         if name == self.query.total:

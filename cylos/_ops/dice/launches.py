@@ -16,7 +16,7 @@ from cylos.gpu._source import REDUCTION_BYTES, CudaKernel
 from cylos.gpu._tiles import Tile, tile_for
 
 # These mirror ClassSums, RowSummary and Pair.
-_CLASSES_PER_THREAD, _PLAIN_ADDS, _SUMMARY_REALS, _PAIR_BYTES = 4, 32, 5, 16
+_CLASSES_PER_THREAD, _PLAIN_ADDS, _SUMMARY_REALS, _PAIR_BYTES = 4, 32, 6, 16
 
 
 def sums_on_gpu(targets: str, plan: Plan, limits: Limits) -> list[Launch]:

@@ -47,8 +47,6 @@ def _logits(aligned: Alignment, input: View) -> View:
         )
     if aligned.classes == 1 and not form.include_background:
         raise ValueError(f"{found}, expected a class besides 0, since include_background is False")
-    if aligned.classes >= 2**31:
-        raise ValueError(f"input has {aligned.classes} classes, expected fewer than 2**31")
     if form.per_sample and aligned.core_axis == 0:
         raise ValueError(f"{found} and axis is 0, expected a batch axis first for per_sample")
     aligned.dims["scored"] = aligned.classes - (not form.include_background)
@@ -113,7 +111,7 @@ _SOFTMAX_SUMS = Declaration(
     | {grad_of(name): Argument(Extent.OWN, rule=_class_slopes) for name in CLASS_SUMS}
     | {grad_of("cross_entropy"): Argument(Extent.PER_SAMPLE)},
     core_axis=CoreAxis.CHOSEN,
-    results=dict.fromkeys(CLASS_SUMS, Output(Axes.SAMPLES, dim="scored"))
+    results=dict.fromkeys(CLASS_SUMS, Output(Axes.GROUPS, dim="scored"))
     | dict.fromkeys(ENTROPY_SUMS, Output(Axes.NONE)),
 )
 _SIGMOID_SUMS = replace(

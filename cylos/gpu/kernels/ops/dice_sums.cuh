@@ -66,7 +66,7 @@ template <Targets Kind> struct RowSummary {
 template <> struct RowSummary<OF_IDS> {
     real row_max = 0, mismatch_per_exp = 0;
     TwoSums of_label = {};
-    int label = -1;
+    Index label = -1;
 
     INLINE RowSummary(const Job& job, Index row, TwoSums& entropy) {
         Sample sample = weighted_sample_at(job, row, true);
@@ -87,7 +87,7 @@ template <> struct RowSummary<OF_IDS> {
 
     INLINE TwoSums terms(const Job& job, Index row, Index j, TwoSums&) const {
         real e = exp_of_gap(-gap_below(row_max, row_of(job, INPUT, row).at(j)));
-        return int(j) == label ? of_label : TwoSums{0, mismatch_per_exp * e};
+        return j == label ? of_label : TwoSums{0, mismatch_per_exp * e};
     }
 };
 
