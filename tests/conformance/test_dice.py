@@ -256,6 +256,30 @@ def test_bad_options(backend, keywords, message):
     assert not logits.any()
 
 
+@every_kind
+@pytest.mark.parametrize("shape", [(3, 4, 90), (3, 200, 5)], ids=str)
+def test_a_cross_entropy_refuses_a_negative_sample_weight(backend, rng, kind, shape):
+    logits, labels = rng.standard_normal(shape), rng.integers(0, 4, (3, shape[2]))
+    target, keywords = target_for(rng, kind, logits, labels)
+    weight, before = np.ones(labels.shape), logits.copy()
+    weight[1, 3] = weight[2, 0] = -5
+    keywords |= ENTROPY | {"axis": 1, "sample_weight": weight}
+    with pytest.raises(ValueError, match=r"sample_weight\[1, 3\] is -5.0, expected a non-negative"):
+        backend.dice_loss.grad(logits, target, out=logits, **keywords)
+    assert_array_equal(logits, before)
+    value, grad = backend.dice_loss.value_and_grad(logits, target, check=False, **keywords)
+    assert np.isnan(value)
+    assert np.isnan(grad).all()
+
+
+def test_a_negative_weight_is_refused_only_if_it_counts(backend, rng):
+    logits, labels = rng.standard_normal((5, 3)), np.array([1, -100, 2, 0, 1])
+    keywords = ENTROPY | FOREGROUND | {"weight": np.array([-1.0, 1, 2])}
+    with pytest.raises(ValueError, match=r"weight\[0\] is -1.0, expected a non-negative"):
+        backend.dice_loss(logits, labels, **keywords)
+    check(backend, logits, labels, axis=1, sample_weight=np.array([1, -1, 2, 0, 1]), **keywords)
+
+
 def test_bad_targets(backend):
     logits = np.zeros((3, 2))
     with pytest.raises(ValueError, match=r"target\[2\] is 2, expected a whole class id"):

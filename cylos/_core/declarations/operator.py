@@ -116,7 +116,7 @@ class Settings(NamedTuple):
 
     axis: int | None = None
     ignore_index: int | None = None
-    bounds: tuple[tuple[str, Bounds], ...] = ()  # in place of the declared ones
+    bounds: tuple[tuple[str, Bounds], ...] = ()  # in place of any declared ones
     probability_kernel: Kernel | None = None  # takes over where the target holds those
     for_rules: Hashable = None  # whatever else its arguments' own rules read
 

@@ -76,8 +76,10 @@ class Alignment:
         # The declared arrays, each seen with the first's shape.
         self.views = {n: self._align(given[n]) for n in declaration.arrays if n in given}
         require_countable(f"{first.name}, as broadcast,", batch + self.shape)
-        for name in self.views.keys() - self.expected.keys():
-            self._add_bounds(name, dict(settings.bounds).get(name, declaration.arrays[name].bounds))
+        bounds = {name: declaration.arrays[name].bounds for name in self.views}
+        bounds |= {name: own for name, own in settings.bounds if name in given}
+        for name in bounds.keys() - self.expected.keys():
+            self._add_bounds(name, bounds[name])
 
     @property
     def classes(self) -> int:

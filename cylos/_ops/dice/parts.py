@@ -124,9 +124,10 @@ _RATIO = Declaration(
 _RATIO_AND_ENTROPY = Declaration(
     dict.fromkeys(CLASS_SUMS, Argument())
     | dict.fromkeys(ENTROPY_SUMS, Argument(Extent.BROADCAST))
-    # As in `cross_entropy`, weights of both signs could reverse the gradient of a mean.
-    | {"weight": Argument(Extent.OWN, NON_NEGATIVE, rule=_scored_weights)}
+    | {"weight": _RATIO.arrays["weight"]}
 )
+# The cross-entropy's mean divides by these, so weights of both signs could reverse its gradient.
+_UNSIGNED = ("sample_weight", NON_NEGATIVE), ("weight", NON_NEGATIVE)
 
 
 def parts(query: Query, given: Collection[str]) -> list[tuple[Query, Collection[str]]]:
@@ -146,7 +147,10 @@ def parts(query: Query, given: Collection[str]) -> list[tuple[Query, Collection[
         return Query(
             _SIGMOID_SUMS if form.is_sigmoid else _SOFTMAX_SUMS,
             of["masks" if form.is_sigmoid else "ids"],
-            query.settings._replace(probability_kernel=of["probabilities"]),
+            query.settings._replace(
+                probability_kernel=of["probabilities"],
+                bounds=_UNSIGNED if "count" in results else (),
+            ),
             batching,
             results,
             "sum",

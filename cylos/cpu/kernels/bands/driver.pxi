@@ -151,6 +151,23 @@ cdef inline void load_band(
         zero_masked_rows(tile, weights, targets)
 
 
+cdef inline void read_weights_and_labels(
+    const Job* job, Task* task, index start, index count, int64_t* labels, const real* model
+) noexcept nogil:
+    """Read the weights and labels of some rows. A row with a fault gets a weight of NaN."""
+    cdef Rows* rows = <Rows*>task.scratch
+    cdef real* weights = <real*>&rows.weight
+    cdef real* label_weights = <real*>&rows.label_weight
+    read_row_weights(job, start, count, rows, start == task.start, model)
+    fill(weights + count, CHUNK - count, 0)
+    if band_job(job).has_labels:
+        read_labels(job, task, start, count, rows, labels, <real>NAN)
+        if is_bounded(job, WEIGHT):
+            read_label_weights(job, start, count, labels, label_weights)
+            check_signs(job, task, WEIGHT, start, count, labels, label_weights, weights)
+    check_signs(job, task, SAMPLE_WEIGHT, start, count, labels, weights, weights)
+
+
 cdef inline void run_bands(
     void (*visit)(const Job*, Band*, simd*, simd*) noexcept nogil,
     const Job* job,
@@ -172,15 +189,10 @@ cdef inline void run_bands(
     cdef index start = task.start, count, r
     cdef Band band
     band.task, band.number = task, 0
+    fill(&labels[0], CHUNK, <int64_t>NO_LABEL)
     while start < task.stop:
         count, r = min(<index>CHUNK, task.stop - start), 0
-        read_row_weights(job, start, count, batch, start == task.start, lanes_of(model))
-        fill(lanes_of(<simd*>&batch.weight) + count, CHUNK - count, 0)
-        if band_job(job).has_labels:
-            if simd is floats:
-                read_labels(job, task, start, count, batch, labels, <float>NAN)
-            else:
-                read_labels(job, task, start, count, batch, labels, <double>NAN)
+        read_weights_and_labels(job, task, start, count, labels, lanes_of(model))
         while r < count:
             rows = <Rows*>from_row(batch, r, lanes_of(model))
             band.tile = tile_at(job, tiling, start + r, start + count, 0)

@@ -3,6 +3,10 @@
 from libc.math cimport NAN
 
 
+cdef inline bint is_bounded(const Job* job, Role role) noexcept nogil:
+    return has(job, role) and operand_in(job, role).layout.bounded
+
+
 cdef inline bint is_outside(real x, real low, real high, bint of_magnitude) noexcept nogil:
     x = -x if of_magnitude & (x < 0) else x
     return (x < low) | (x > high)

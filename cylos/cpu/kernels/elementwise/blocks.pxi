@@ -24,8 +24,8 @@ cdef inline Arguments fetch_arguments(
 
 
 cdef inline const Layout* bounds_of(const Job* job, int argument) noexcept nogil:
-    cdef const Operand* operand = operand_in(job, ARGUMENT_0 + argument)
-    return operand.layout if operand.data != NULL and operand.layout.bounded else NULL
+    cdef Role role = ARGUMENT_0 + argument
+    return operand_in(job, role).layout if is_bounded(job, role) else NULL
 
 
 cdef void validate(

@@ -3,8 +3,6 @@
 # Each row adds its sample weight times its label's class weight, and a masked row adds nothing.
 # Without weights that is a count, which count_good_labels takes. add_label_weights does the rest.
 
-from libc.math cimport NAN
-
 
 cdef bint count_good_labels(const Job* job, Task* task) noexcept nogil:
     """Count a task's rows, all of one group. Return False, with nothing done, if a label is bad."""
@@ -24,31 +22,6 @@ cdef bint count_good_labels(const Job* job, Task* task) noexcept nogil:
     if not bad:
         deliver_total(job, task, task.stop - task.start, counted)
     return not bad
-
-
-cdef void check_signs(
-    const Job* job,
-    Task* task,
-    Role role,
-    index start,
-    index count,
-    const int64_t* labels,
-    const real* weights,
-    real* products,
-) noexcept nogil:
-    """Report a negative weight whose product counts in the sum, and make that product NaN."""
-    cdef int negatives = 0
-    cdef index r
-    if not (has(job, role) and operand_in(job, role).layout.bounded):
-        return
-    for r in range(count):
-        negatives += weights[r] < 0
-    if not negatives:
-        return
-    for r in range(count):
-        if weights[r] < 0 and products[r] != 0:
-            report(task, role, (start + r) * job.classes + max(labels[r], 0))
-            products[r] = <real>NAN
 
 
 cdef void add_label_weights(const Job* job, Task* task, const real* model) noexcept nogil:

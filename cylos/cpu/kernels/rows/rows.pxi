@@ -180,3 +180,28 @@ cdef void read_label_weights(
     gather_chunk(weight.data, places, found, sizeof(real))
     for r in range(CHUNK):
         into[r] = <real>1 if <int>labels[r] < 0 else found[r]
+
+
+cdef inline void check_signs(
+    const Job* job,
+    Task* task,
+    Role role,
+    index start,
+    index count,
+    const int64_t* labels,
+    const real* weights,
+    real* products,
+) noexcept nogil:
+    """Report a negative weight whose product counts in a mean, and make that product NaN."""
+    cdef int negatives = 0
+    cdef index r
+    if not is_bounded(job, role):
+        return
+    for r in range(count):
+        negatives += weights[r] < 0
+    if not negatives:
+        return
+    for r in range(count):
+        if weights[r] < 0 and products[r] != 0:
+            report(task, role, (start + r) * job.classes + max(labels[r], 0))
+            products[r] = <real>NAN

@@ -34,7 +34,8 @@ template <Targets Kind> struct RowSummary {
     real weight = 0, row_max = 0, other_exps = 0, inverse_total = 0, log_total = 0;
 
     INLINE RowSummary(const Job& job, Index row, TwoSums&) {
-        weight = sample_at(job, row, false).weight;
+        Sample sample = sample_at(job, row, false);
+        weight = check_signs(job, row, sample, sample.weight);
         if (Kind == OF_MASKS || is_masked()) return;
         Softmax s = softmax_of_row(job, row);
         row_max = s.row_max, other_exps = s.other_exps(), inverse_total = 1 / s.total();
@@ -73,7 +74,8 @@ template <> struct RowSummary<OF_IDS> {
         if (sample.weight == 0) return;
         Softmax s = softmax_of_row(job, row);
         row_max = s.row_max, label = sample.is_bad ? 0 : sample.label;
-        real gap = gap_below(row_max, row_of(job, INPUT, row).at(label)), weight = sample.factor();
+        real gap = gap_below(row_max, row_of(job, INPUT, row).at(label));
+        real weight = check_signs(job, row, sample, sample.factor());
         real scale = weight / s.total(), alpha = job.options[ALPHA], beta = job.options[BETA];
         auto found = softmax_terms(gap, s.other_exps(), scale, s.log_total());
         of_label = dice_terms({found.at[0], found.at[1], 1, alpha, beta});

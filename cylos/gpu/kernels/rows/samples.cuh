@@ -49,18 +49,22 @@ INLINE Scale row_scale(const Job& job, Index row, real weight) {
     return grad_scale(job, quotient(row, job.group_size)).weighted(weight);
 }
 
+// Return `product`, or NaN if it counts and holds a negative weight that a mean would divide by.
+INLINE real check_signs(const Job& job, Index row, const Sample& sample, real product) {
+    auto check = [&](Role role, real weight) {
+        if (!(job.operands[role].has_bounds && weight < 0 && product != 0)) return;
+        report(job, role, row * job.classes + (sample.label < 0 ? 0 : sample.label));
+        product = not_a_number();
+    };
+    check(SAMPLE_WEIGHT, sample.weight);
+    check(WEIGHT, sample.label_weight);
+    return product;
+}
+
 // Sum the labels' weights: the denominator of a mean over class ids.
 INLINE void label_weights(const Job& job) {
     for_each_item<double>(job, [&](const Job& job, Index row) {
         Sample sample = weighted_sample_at(job, row, true);
-        real product = sample.weight * sample.label_weight;
-        auto check_sign = [&](Role role, real weight) {
-            if (!(job.operands[role].has_bounds && weight < 0 && product != 0)) return;
-            report(job, role, row * job.classes + (sample.is_bad ? 0 : sample.label));
-            product = not_a_number();
-        };
-        check_sign(SAMPLE_WEIGHT, sample.weight);
-        check_sign(WEIGHT, sample.label_weight);
-        return product;
+        return check_signs(job, row, sample, sample.weight * sample.label_weight);
     });
 }
