@@ -77,6 +77,7 @@ class Alignment:
         self.views = {n: self._align(given[n]) for n in declaration.arrays if n in given}
         require_countable(f"{first.name}, as broadcast,", batch + self.shape)
         bounds = {name: declaration.arrays[name].bounds for name in self.views}
+        # The settings may also bound an array that no operator declares, such as sample_weight.
         bounds |= {name: own for name, own in settings.bounds if name in given}
         for name in bounds.keys() - self.expected.keys():
             self._add_bounds(name, bounds[name])

@@ -126,7 +126,8 @@ _RATIO_AND_ENTROPY = Declaration(
     | dict.fromkeys(ENTROPY_SUMS, Argument(Extent.BROADCAST))
     | {"weight": _RATIO.arrays["weight"]}
 )
-# The cross-entropy's mean divides by these, so weights of both signs could reverse its gradient.
+# The cross-entropy's mean divides by the samples' weights, times their labels' where the target
+# holds class ids. Weights of both signs could reverse its gradient, so the sums check them.
 _UNSIGNED = ("sample_weight", NON_NEGATIVE), ("weight", NON_NEGATIVE)
 
 

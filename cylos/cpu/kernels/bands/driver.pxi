@@ -189,6 +189,7 @@ cdef inline void run_bands(
     cdef index start = task.start, count, r
     cdef Band band
     band.task, band.number = task, 0
+    # Masks and probabilities have no labels to read, but check_signs places a fault by them.
     fill(&labels[0], CHUNK, <int64_t>NO_LABEL)
     while start < task.stop:
         count, r = min(<index>CHUNK, task.stop - start), 0
