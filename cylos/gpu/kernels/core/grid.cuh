@@ -81,9 +81,17 @@ template <class number = real, class Loss> INLINE void for_each_item(const Job& 
 
 // The second stage of the sum, in which each block adds up the pieces of one group.
 INLINE void add_pieces(const Job& job) {
+    const double* piece_sums = job.piece_sums + blockIdx.x * job.pieces;
     Sum<double> sum;
-    for (Index piece = threadIdx.x; piece < job.pieces; piece += blockDim.x)
-        sum.add(job.piece_sums[blockIdx.x * job.pieces + piece]);
+    // The block has little to do but wait for memory, so each thread keeps several loads in flight.
+    Strip<double, 16> loaded;
+    for (Index first = threadIdx.x; first < job.pieces; first += loaded.size * blockDim.x) {
+        FOR_EACH(k, loaded) {
+            Index piece = first + k * blockDim.x;
+            loaded.at[k] = piece < job.pieces ? piece_sums[piece] : 0;
+        }
+        FOR_EACH(k, loaded) sum.add(loaded.at[k]);
+    }
     double total = all_reduce(job, blockDim.x, sum.value(), Plus());
     if (threadIdx.x == 0) write_value(job, blockIdx.x, total);
 }
