@@ -95,7 +95,10 @@ def _on_gpu(
     # Shared memory holds both rows in one type. If their dtypes differ, the student's might round
     # the teacher's logits, so use the computing type.
     element = c_type_of(plan, student if has_like_target(plan) else None)
-    if of_halves and element not in ("float", "double"):
+    # A linear head of halves has float32 logits, which are no more exact than their factors.
+    grad = plan.operands.get("input_grad")
+    is_head_of_halves = grad is not None and grad.dtype.itemsize < student.dtype.itemsize
+    if of_halves and (element not in ("float", "double") or is_head_of_halves):
         row, stages = of_halves
         files.append("ops/half_distillation")
     operator = RowOperator(

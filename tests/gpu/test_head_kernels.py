@@ -40,7 +40,8 @@ BUDGETS = [
     Budget("linear_token_statistics", {}, 36, 2),
     Budget("linear_token_statistics", {}, 36, 2, ids=(128,)),
     Budget("linear_token_statistics", {"softcap": 30.0}, 165, 13),
-    Budget("linear_distillation_loss", {}, 165, 6),
+    Budget("linear_distillation_loss", {}, 64, 4),
+    Budget("linear_distillation_loss", {"beta": 0.5}, 84, 8),
 ]
 # These have the longest code, which the compiler must still inline and keep in registers.
 LONGEST = [
