@@ -62,13 +62,20 @@ _ENTROPY = Kernel(
     reads=_READ,
     writes=["input_grad", "hessian", "grad_unit"],
 )
-_ADJUSTED_ENTROPY = Kernel(
-    "adjusted_cross_entropy_of_ids",
-    cpu="cross_entropy.run_cross_entropy_of_ids",
-    gpu=partial(entropy_on_gpu, "ADJUSTED_IDS"),
-    reads=_READ,
-    writes=["input_grad", "hessian", "grad_unit"],
-    options=[*_ADJUSTMENTS, "logit_scale"],
+# A cap has a kernel of its own, since on a GPU it needs more registers.
+_ADJUSTED_ENTROPY, _CAPPED_ENTROPY = (
+    Kernel(
+        name,
+        cpu="cross_entropy.run_cross_entropy_of_ids",
+        gpu=partial(entropy_on_gpu, "ADJUSTED_IDS", is_capped=is_capped),
+        reads=_READ,
+        writes=["input_grad", "hessian", "grad_unit"],
+        options=[*_ADJUSTMENTS, "logit_scale"],
+    )
+    for name, is_capped in [
+        ("adjusted_cross_entropy_of_ids", False),
+        ("capped_cross_entropy_of_ids", True),
+    ]
 )
 _SOFT_ENTROPY = Kernel(
     "cross_entropy_of_probabilities",
@@ -148,6 +155,8 @@ def select_entropy(
 ) -> Selection:
     options = {"label_smoothing": label_smoothing, "z_loss": z_loss, **adjusted_by}
     kernel = _ADJUSTED_ENTROPY if any(options.values()) else _ENTROPY
+    if options["softcap"]:
+        kernel = _CAPPED_ENTROPY
     return Selection(kernel, options, Settings(axis, ignore_index, (), _SOFT_ENTROPY))
 
 

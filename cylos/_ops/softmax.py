@@ -31,17 +31,20 @@ def adjustment(softcap: float | None, logit_scale: float = 1, prefix: str = "") 
     return {prefix + "logit_scale": scale, prefix + "softcap": softcap or 0.0}
 
 
-def entropy_on_gpu(goal: str, plan: Plan, limits: Limits) -> list[Launch]:
+def entropy_on_gpu(goal: str, plan: Plan, limits: Limits, is_capped: bool = False) -> list[Launch]:
     """Launch ops/cross_entropy.cuh, whose `Goal` says what it is to find of each row."""
     if goal == "IDS" and "hessian" in plan.views:
         goal = "ADJUSTED_IDS"
     if "target_grad" in plan.views:
         goal = "LEARNED_PROBABILITIES"
+    is_light = goal in ("SOFTMAX", "LOG_SOFTMAX", "IDS", "FOCAL")
+    if goal == "ADJUSTED_IDS" and not (is_capped or plan.views.keys() & {"hessian", "weight"}):
+        is_light = plan.operands["input"].dtype.itemsize == 2  # Halves take the plain loop.
     operator = RowOperator(
         ("ops/cross_entropy",),
         f"EntropyRow<{goal}>",
         has_output=plan.has_derivatives,
-        is_light=goal in ("SOFTMAX", "LOG_SOFTMAX", "IDS", "FOCAL"),
+        is_light=is_light,
         inlined=("focal_factors",),
         keeps_target="PROBABILITIES" in goal and has_like_target(plan),
     )

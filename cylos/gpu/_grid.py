@@ -25,14 +25,15 @@ class Limits:
 
     block: int = 256  # threads
     wide_block: int = 256  # for a row that has a block or more to itself
-    most_blocks: int = 8192
+    # This is some eight times what an H100 holds. A block that takes several rows starts only once.
+    most_blocks: int = 3072
     busy_threads: int = 2**17  # until this many are at work, each takes less than is given below
     items_per_thread: int = 8  # packs, labels or short rows
     row_packs_per_thread: int = 16
     streamed_packs: int = 16  # that each thread keeps of a row that does not fit on chip
     most_segments: int = 64  # that a warp streams. A longer row is split.
     tiled_row_bytes: int = 1024  # Rows up to this long move in tiles,
-    tile_bytes: int = 2**15  # of about this size.
+    tile_bytes: int = 48 * 1024  # of about this size.
     resident_threads: int = 512  # that a softmax's registers must leave a multiprocessor room for
     light_resident_threads: int = 768  # if its loops are short
     most_list_blocks: int = 512

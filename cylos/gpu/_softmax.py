@@ -73,23 +73,26 @@ def over_softmax(plan: Plan, limits: Limits, operator: RowOperator) -> list[Laun
     in_tiles = threads_in_tiles(plan, limits, kernel.element, arrays)
     if launch := rows_in_tiles(plan, limits, kernel, in_tiles):
         return [launch]
+    if operator.stages == 1 and not operator.has_output:
+        # Such a row is read once whether or not it is kept, so a cluster would only add exchanges.
+        limits = replace(limits, blocks_per_cluster=1)
     packs = ceil_div(plan.classes, pack_size(kernel.element))
     threads = threads_for_a_row(plan, limits, kernel.element, arrays)
     threads = min(threads, limits.wide_block * limits.blocks_per_cluster)
-    if whole := _whole(limits, threads, packs, arrays):
+    if whole := _whole(limits, threads, packs, arrays, operator.stages):
         return [_whole_rows(plan, limits, operator, whole)]
     segments = _in_segments(limits, threads, arrays)
-    operator = operator._replace(is_light=False)  # Merging segments takes registers.
     # With a thread for each long row, there may be too few to keep the device busy.
     is_too_long = threads == 1 or packs > threads * segments.packs * limits.most_segments
     # A unit needs the whole row's gradient before any of it is written.
     if is_too_long and plan.group_size and "grad_unit" not in plan.views:
         sections = segments._replace(per_row=min(threads, segments.block))
-        return _split(plan, limits, operator, sections)
+        # Merging sections takes registers.
+        return _split(plan, limits, operator._replace(is_light=False), sections)
     return [_whole_rows(plan, limits, operator, segments).with_fields(is_streamed=True)]
 
 
-def _whole(limits: Limits, threads: int, packs: int, arrays: int) -> _Keeping | None:
+def _whole(limits: Limits, threads: int, packs: int, arrays: int, stages: int) -> _Keeping | None:
     """Return a way to keep all of a row's packs, with at least that many threads."""
 
     def among(per_row: int, block: int) -> _Keeping:
@@ -101,6 +104,9 @@ def _whole(limits: Limits, threads: int, packs: int, arrays: int) -> _Keeping | 
         if threads == 1:  # Its classes are strided, so more would not read neighbouring ones.
             return None
         if threads >= limits.wide_block * limits.blocks_per_cluster:
+            # A cluster of whole multiprocessors idles for longer than one more read would take.
+            if limits.blocks_per_cluster > 1 and stages == 1:
+                return None
             # A block that has a multiprocessor to itself gets more warps.
             block = min(2 * keeping.block, MOST_THREADS)
             alone = among(threads // keeping.block * block, block)

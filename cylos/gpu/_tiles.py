@@ -57,7 +57,9 @@ def tile_for(
     least = _laid_out(plan, operands, leader, at_once, run_items)
     if least.size > limits.room(2):
         return None
-    rounds = min(max(limits.tile_bytes // least.size, 1), limits.items_per_thread)
+    # A longer tile has fewer barriers for each item, but must leave room for other blocks.
+    size = min(limits.tile_bytes, limits.room(3))
+    rounds = min(max(size // least.size, 1), limits.items_per_thread)
     return _laid_out(plan, operands, leader, at_once * rounds, run_items)
 
 

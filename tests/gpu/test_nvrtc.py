@@ -111,8 +111,12 @@ SAMPLE = [
     (80, "KL", "wide", "bfloat16"),
     (100, "cross-entropy", "wide", "float32"),
 ]
-# Without these few, it would leave a multiprocessor room for only half as many threads.
-SPILLS = {("JSD", "streamed", "float32"): 16}
+# Without these few, a kernel would leave a multiprocessor room for one block less.
+SPILLS = {
+    (call, "streamed", "float32"): 16
+    for call in ("JSD", "cross-entropy", "focal", "their gradient")
+}
+SPILLS |= {("smoothed", "streamed", half): 16 for half in ("bfloat16", "float16")}
 SPILLS |= {("capped KL", "streamed", half): 32 for half in ("bfloat16", "float16")}
 
 

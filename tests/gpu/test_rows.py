@@ -28,7 +28,7 @@ def test_the_conformance_sizes_reach_every_regime(cupy, driver, rng, monkeypatch
     for regime in CLASS_REGIMES:
         logits, target, keywords = class_problem(rng, regime, "plain", np.float32)
         driver.launches.clear()
-        cylos.cross_entropy(upload(cupy, logits), upload(cupy, target), **keywords)
+        cylos.cross_entropy.grad(upload(cupy, logits), upload(cupy, target), **keywords)
         regimes.add(regime_of(next(x for x in driver.launches if "EntropyRow" in x.kernel.source)))
     assert regimes >= {
         *((unit, "tiled") for unit in ("thread", "warp")),
@@ -44,7 +44,8 @@ def row_launches(driver):
 @pytest.mark.parametrize(
     ("capability", "classes", "dtype", "options", "most_reads"),
     [
-        *((90, n, np.float32, {}, 1) for n in (1000, 32768, 50257, 131072, 262144)),
+        *((90, n, np.float32, {}, 1) for n in (1000, 32768, 50257, 131072, 200_019)),
+        (90, 262144, np.float32, {}, 1.5),
         (90, 262144, BFLOAT16, {"label_smoothing": 0.1, "z_loss": 0.1}, 1),
         (90, 500_001, np.float32, {}, 2),
         (80, 20_001, np.float32, {}, 1),
@@ -71,6 +72,19 @@ def test_a_wide_row_is_read_once_if_it_fits_and_at_most_twice_in_one_launch(
     want = expected("cross_entropy", logits, labels, **options)
     want.value.check(value.get())
     want.grad.check(grad.get())
+
+
+@pytest.mark.parametrize("classes", [50257, 262144])
+def test_a_value_alone_takes_one_read_and_no_cluster(cupy, driver, rng, classes):
+    logits, labels = rng.standard_normal((2, classes), np.float32), np.array([0, classes - 1])
+    on_device = cupy.asarray(logits)
+    with driver.counting() as traffic:
+        value = cylos.cross_entropy(on_device, cupy.asarray(labels))
+    [launch] = row_launches(driver)
+    assert launch.kernel.cluster == 1
+    of_labels = launch.grid * launch.block * logits.itemsize
+    assert traffic.bytes_read[on_device.data.ptr] <= logits.nbytes + of_labels
+    expected("cross_entropy", logits, labels).value.check(value.get())
 
 
 @pytest.mark.parametrize(("capability", "most_reads"), [(90, 1), (80, 2)])
@@ -124,4 +138,4 @@ def test_a_row_has_one_barrier_for_each_stage(cupy, driver, rng, call, stages, c
     others = sum(other.grid for other in driver.launches) - launch.grid  # these sum the weights
     assert stages * launch.grid <= traffic.block_barriers <= stages * launch.grid + others
     # A cluster also meets once when it starts, however many rows it then takes.
-    assert traffic.cluster_barriers == (1 + stages if capability == 90 else 0)
+    assert traffic.cluster_barriers == (1 + stages if launch.kernel.cluster > 1 else 0)

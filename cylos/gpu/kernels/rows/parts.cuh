@@ -73,7 +73,8 @@ struct RowPart {
         });
         FOR_EACH(i, rows) {
             unsigned pair = pairs.at[i];
-            if (IS_HALF) tops.at[i] = running_max(tops.at[i], unpack({pair, pair, pair, pair}));
+            if (IS_HALF && rows.at[i].is_aligned)
+                tops.at[i] = running_max(tops.at[i], unpack({pair, pair, pair, pair}));
         }
         return tops;
     }
