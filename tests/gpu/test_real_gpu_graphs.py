@@ -1,5 +1,7 @@
 """cylos.torch in each of PyTorch's CUDA graphs, with default arguments."""
 
+import gc
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -8,6 +10,12 @@ import cylos.torch
 from tests.support.torch_calls import CALLS, CLASSES, assert_near, exact_results, on_gpu, results
 
 pytestmark = pytest.mark.usefixtures("several_chunks")
+
+
+@pytest.fixture(autouse=True)
+def no_stray_graphs():
+    """PyTorch leaves graphs in reference cycles, and collecting one would spoil a later capture."""
+    gc.collect()
 
 
 def refill(tensors, new):

@@ -32,16 +32,13 @@ def test_results_are_the_hosts_on_every_device(name, reduction):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("check", [False, True])
 def test_a_linear_layers_results_are_the_hosts(dtype, check):
-    def results_on(device):
-        leaves = [leaf.detach().to(device).requires_grad_() for leaf in on_host]
-        input, weight, bias = leaves
-        loss = cylos.torch.linear_cross_entropy(
-            input, weight, TARGET.to(device), linear_bias=bias, check=check
+    def loss(input, weight, bias, target):
+        return cylos.torch.linear_cross_entropy(
+            input, weight, target, linear_bias=bias, check=check
         )
-        return [result.cpu() for result in (loss, *torch.autograd.grad(loss, leaves))]
 
-    on_host = layer(dtype=dtype)
-    torch.testing.assert_close(results_on("cuda"), results_on("cpu"))
+    tensors = *layer(dtype=dtype), TARGET
+    assert_near(results(loss, *on_gpu(tensors)), exact_results(loss, *tensors))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
