@@ -26,6 +26,7 @@ from .gpu_names import (
     PRODUCTS,
     STEP,
     TORCH,
+    UNCHECKED,
 )
 
 Call = Callable[[], Sequence[Any]]
@@ -56,7 +57,9 @@ def is_heavy(name: str) -> bool:
 def _race(case: Case, data: Data) -> Race:
     tensors = case.tensors(data)
     peer = partial(case.peer, **case.options)
-    functions = {TORCH: _of_tensors(case)} if case.learned else {}
+    functions = {}
+    if case.learned:
+        functions = {TORCH: _of_tensors(case), UNCHECKED: _of_tensors(case, check=False)}
     functions |= {EAGER: peer, **_rivals(case, tensors[0].shape[-1], data)}
     calls = {who: partial(_by_autograd, f, tensors, case.learned) for who, f in functions.items()}
     if LIGER in calls and not case.is_head:  # It writes over its logits.
@@ -78,8 +81,8 @@ def _race(case: Case, data: Data) -> Race:
     return Race(calls, reference, case.passes and int(case.passes * tensors[0].nbytes + others))
 
 
-def _of_tensors(case: Case) -> Callable[..., Tensor]:
-    function = partial(getattr(cylos.torch, case.function), **case.options)
+def _of_tensors(case: Case, **common: Any) -> Callable[..., Tensor]:
+    function = partial(getattr(cylos.torch, case.function), **case.options, **common)
     if case.function.endswith("token_statistics"):
         return lambda *tensors: objective(function(*tensors))
     return function
@@ -194,7 +197,7 @@ def _step(data: Data) -> Race:
     )
     with torch.device(data.device):
         model = AutoModelForCausalLM.from_config(config, dtype=BF16)
-    tokens = data.ids(151936, 4, 2048)
+    tokens = data.ids(151936, 8, 2048)
     own_loss = model.loss_function
     labels = functional.pad(tokens[:, 1:], (0, 1), value=-100).flatten()
 

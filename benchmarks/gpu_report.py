@@ -17,6 +17,7 @@ RESULTS = Path(__file__).with_name("gpu_results.json")
 # The contenders, by their headings.
 OF_LOSSES = {
     "`cylos.torch`": names.TORCH,
+    "With `check=False`": names.UNCHECKED,
     "Eager": names.EAGER,
     "`torch.compile`": names.COMPILED,
     "Liger-Kernel": names.LIGER,

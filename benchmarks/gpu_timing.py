@@ -23,6 +23,8 @@ from .gpu_names import EAGER, NO_HEAD, OURS, PRODUCTS
 from .timing import in_turns
 
 ROUNDS, TURN_SECONDS = 3, 0.02
+# The device is idle until a turn's first launch, as it never is in a training loop.
+LEAST_CALLS = 3
 # Beyond this error, relative to the norm, a result is wrong. The key is an element's bytes.
 TOLERANCES = {2: 1e-2, 4: 1e-3}
 LIBRARIES = ["torch", "triton", "transformers", "liger_kernel", "cut-cross-entropy"]
@@ -155,4 +157,5 @@ def seconds_for(call: Call, duration: float = TURN_SECONDS) -> float:
         torch.cuda.synchronize()
         return (time.perf_counter() - begun) / count
 
-    return loop(math.floor(duration / loop(1)) + 1)
+    once = loop(1)
+    return loop(max(math.ceil(duration / once), LEAST_CALLS)) if duration else once

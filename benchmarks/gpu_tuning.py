@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from cylos._core.calls import front
@@ -11,6 +12,7 @@ from cylos.gpu._grid import Limits
 from . import gpu_timing
 from .gpu_cases import CASES, Data
 from .gpu_contenders import Call, on_arrays
+from .timing import in_turns
 
 
 class Sweep(NamedTuple):
@@ -25,20 +27,22 @@ def _cases(*patterns: str) -> list[str]:
 _WIDE = _cases("2092x128256 bfloat16", "x32000 bfloat16", "1046x128256 float32")
 _NARROW = _cases("x1000 bfloat16", "x10 float32")
 _TILED = _cases("x100 bfloat16", "x10 float32", "16x21x512x512 bfloat16")
-_STREAMED = _cases("x524288 float32")
+_STREAMED = _cases("x262144 float32", "x524288 float32")
 _ELEMENTS = _cases("`mse_loss` 134217728 bfloat16", "with_logits` 134217728 float32")
 SWEEPS = {
     "row_packs_per_thread": Sweep((8, 24), [*_WIDE, _NARROW[0]]),
     "wide_block": Sweep((128, 512), _WIDE),
     "blocks_per_cluster": Sweep((1, 4), _WIDE),
     "shared_bytes": Sweep((2**16, 2**17), _WIDE),
-    "resident_threads": Sweep((768,), _cases("z_loss", "softcap", "x151936 bfloat16 beta=0.0")),
-    "light_resident_threads": Sweep((512, 1024), [*_WIDE, *_NARROW]),
+    "resident_threads": Sweep(
+        (768,), _cases("x128256 bfloat16 softcap", "x151936 bfloat16 beta=0.0")
+    ),
+    "light_resident_threads": Sweep((512, 1024), [*_WIDE, *_NARROW, *_STREAMED]),
     "streamed_packs": Sweep((8, 24), _STREAMED),
     "most_segments": Sweep((1,), _STREAMED),
     "tiled_row_bytes": Sweep((64, 4096), [*_NARROW, _TILED[0]]),
-    "tile_bytes": Sweep((2**14, 2**16), _TILED),
-    "most_blocks": Sweep((2048, 65536), [*_WIDE, *_NARROW, *_ELEMENTS]),
+    "tile_bytes": Sweep((2**15, 2**16), _TILED),
+    "most_blocks": Sweep((1536, 8192), [*_WIDE, *_NARROW, *_ELEMENTS]),
     "block": Sweep((128, 512), [*_NARROW, *_ELEMENTS]),
     "items_per_thread": Sweep((2, 32), [*_NARROW, *_ELEMENTS]),
 }
@@ -56,10 +60,11 @@ def time_sweep(
     sweep, ratios = SWEEPS[threshold], {}
     for name in sweep.cases:
         call = on_arrays(CASES[name], CASES[name].tensors(data))
-        times = {
-            value: _seconds_with(replace(Limits(), **{threshold: value}), call, seconds)
+        turns = {
+            value: partial(_seconds_with, replace(Limits(), **{threshold: value}), call, seconds)
             for value in (*sweep.values, getattr(Limits(), threshold))
         }
+        times = in_turns(turns, gpu_timing.ROUNDS if seconds else 1)
         todays = times.popitem()[1]
         ratios[name] = {value: round(each / todays, 2) for value, each in times.items()}
     call = None  # It holds the last case's tensors.

@@ -5,7 +5,9 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
+
+Key = TypeVar("Key")
 
 # Without these, glibc returns large results to the system, and page faults dominate.
 WARM_ALLOCATOR = {
@@ -39,7 +41,7 @@ def mean_seconds(call: Callable[[], Any], duration: float = 0.75) -> float:
     return statistics.mean(_times(call, duration))
 
 
-def in_turns(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+def in_turns(turns: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, float]:
     """Take the turns in rotation, and return the median of what each gives."""
     times = [[turn() for turn in turns.values()] for _ in range(rounds)]
     return dict(zip(turns, map(statistics.median, zip(*times, strict=True)), strict=True))
