@@ -75,6 +75,18 @@ def test_a_teacher_has_its_own_scale_and_cap(backend, rng, classes, dtype, beta)
     assert_chained(grads[3:], want.grad[1], y, v, 1.5)
 
 
+@every_precision
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+def test_a_student_that_equals_its_teacher_learns_nothing(backend, rng, dtype, beta):
+    """On a GPU, a head of halves has formulas of its own."""
+    (x, w, b), _ = rounded_layer(rng, dtype, 11)
+    value, grads = backend.linear_distillation_loss.value_and_grad(
+        x, w, x, w, linear_bias=b, teacher_bias=b, beta=beta
+    )
+    for result in value, *grads:
+        np.testing.assert_allclose(result.astype(float), 0, atol=1e-5)
+
+
 @every_length
 @every_precision
 @pytest.mark.parametrize("check", [True, False])
