@@ -50,6 +50,7 @@ class Case(NamedTuple):
     learned: tuple[int, ...] = (0,)
     passes: float = 2  # how often its first tensor's bytes must move. 0 if memory is not its bound.
     compiles: bool = True  # whether `torch.compile` makes anything but the eager kernel of it
+    reference_on_host: bool = False  # if the peer is wrong on a GPU
 
     @property
     def name(self) -> str:
@@ -253,7 +254,9 @@ def _other_losses() -> Iterator[Case]:
     name, shape = "multilabel_margin_loss", (16384, 1000)
     for labels in 5, 300:
         label, tensors = _label(shape, F32, f"{labels} labels"), partial(_listed, labels)
-        yield Case(name, label, _peer_of(name), tensors, passes=0, compiles=False)
+        case = Case(name, label, _peer_of(name), tensors, passes=0, compiles=False)
+        # On a GPU, PyTorch's gradient differs from its own in float64 by up to a tenth.
+        yield case._replace(reference_on_host=True)
     name, shape = "cosine_embedding_loss", (2**16, 768)
     yield Case(name, _label(shape, BF16), _peer_of(name), _pairs, learned=(0, 1))
     name = "triplet_margin_loss"

@@ -75,7 +75,9 @@ def _race(case: Case, data: Data) -> Race:
     def reference() -> Sequence[Tensor]:
         wider = torch.float32 if tensors[0].dtype == BF16 else torch.float64
         widened = [t.to(wider) if t.is_floating_point() else t for t in tensors]
-        return _by_autograd(peer, widened, case.learned)
+        if case.reference_on_host:
+            widened = [tensor.cpu() for tensor in widened]
+        return [result.to(data.device) for result in _by_autograd(peer, widened, case.learned)]
 
     others = sum(t.nbytes * (1 + (i in case.learned)) for i, t in enumerate(tensors) if i)
     return Race(calls, reference, case.passes and int(case.passes * tensors[0].nbytes + others))
