@@ -51,6 +51,8 @@ def test_in_a_replay_a_bad_label_gives_nan(name):
     assert losses.isnan().nonzero().tolist() == [[5]]
 
 
+# That function keeps its warm-up's outputs, which were made on another stream, and then warns.
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream does not match")
 @pytest.mark.parametrize("name", CALLS)
 def test_make_graphed_callables(name):
     function, make = CALLS[name]
