@@ -1,4 +1,4 @@
-"""Make the GPU page's tables from gpu_check.py's results.
+"""Make the tables of the GPU's performance page from gpu_check.py's results.
 
 cp build/gpu_check.json benchmarks/gpu_results.json
 python -m benchmarks.gpu_report --record

@@ -114,6 +114,27 @@ def summary() -> list[tables.Row]:
             "A binary or softmax cross-entropy alone, from a million elements up",
             f"{_span(alone)} as the best of PyTorch, `torch.compile`, optax and scikit-learn",
         ],
+        *_of_the_gpu(),
+    ]
+
+
+def _of_the_gpu() -> list[tables.Row]:
+    steps = {name: [*map(float, rest)] for name, *rest in tables.recorded("GPU step")[1:]}
+    (ms, gib), (own_ms, own_gib) = steps["`cylos.torch.fuse_head`"], steps["Transformers' own"]
+    top, *rows = tables.recorded("GPU losses")
+    ours, compiled = top.index("On CuPy"), top.index("`torch.compile`")
+    vocabulary = re.compile(r"`cross_entropy` \d+x\d{5,} \w+")
+    gains = [float(r[compiled]) / float(r[ours]) for r in rows if vocabulary.fullmatch(r[0])]
+    return [
+        [
+            "On the GPU, [a training step of Qwen2 0.5B](docs/gpu_performance.md#a-training-step)",
+            f"{own_ms / ms:.1f} times as fast with `fuse_head`, "
+            f"in {gib / own_gib:.0%} of the memory",
+        ],
+        [
+            "On the GPU, cross-entropy of CuPy arrays over a vocabulary",
+            f"{_span(gains)} as `torch.compile`",
+        ],
     ]
 
 

@@ -35,7 +35,7 @@ CONTENTS = {
     ],
     "Reference": [
         *("catalogue", "reference/losses", "reference/operators", "reference/integrations"),
-        *("api", "losses", "numerics", "performance", "../CHANGELOG"),
+        *("api", "losses", "numerics", "performance", "gpu_performance", "../CHANGELOG"),
     ],
     "Development": ["../CONTRIBUTING", "architecture", "reliability", "../tests/data/README"],
 }
