@@ -89,9 +89,9 @@ def main() -> None:
     results = json.loads(arguments.results.read_text())
     description, cases = results["machine"]["description"], results["cases"]
     tables.show("GPU machine", machine(description), arguments.record, labels=3)
-    tables.show("GPU losses", losses(cases), arguments.record)
-    tables.show("GPU heads", heads(cases), arguments.record)
     tables.show("GPU step", step(cases), arguments.record)
+    tables.show("GPU heads", heads(cases), arguments.record)
+    tables.show("GPU losses", losses(cases), arguments.record)
 
 
 if __name__ == "__main__":

@@ -60,8 +60,7 @@ def test_the_tables_of_calls_are_what_the_results_say():
 
 def test_the_gpus_tables_are_what_its_results_say(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["gpu_report.py"])
-    if gpu_report.RESULTS.exists():
-        gpu_report.main()
+    gpu_report.main()
     recorded = [found["table"] for name, (_, found) in tables.markers().items() if "GPU" in name]
     assert "\n".join(recorded).strip() == capsys.readouterr().out.strip()
 
