@@ -117,18 +117,22 @@ def test_an_ignored_row_is_not_read(cupy, driver, classes):
 
 
 @pytest.mark.parametrize(
-    ("call", "stages"),
+    ("call", "stages", "writes"),
     [
-        (lambda x, ids: cylos.cross_entropy.grad(x, ids), 1),
-        (lambda x, ids: cylos.cross_entropy.grad(x, ids, label_smoothing=0.1, softcap=30.0), 1),
-        (lambda x, ids: cylos.token_statistics(x, ids), 1),
-        (lambda x, ids: cylos.token_statistics.grad(x, ids, grad_entropy=1.0), 1),
-        (lambda x, _: cylos.distillation_loss.grad(x, x), 1),
-        (lambda x, _: cylos.distillation_loss.grad(x, x, beta=0.5), 2),
+        (lambda x, ids: cylos.cross_entropy.grad(x, ids), 1, True),
+        (
+            lambda x, ids: cylos.cross_entropy.grad(x, ids, label_smoothing=0.1, softcap=30.0),
+            1,
+            True,
+        ),
+        (lambda x, ids: cylos.token_statistics(x, ids), 1, False),
+        (lambda x, ids: cylos.token_statistics.grad(x, ids, grad_entropy=1.0), 1, True),
+        (lambda x, _: cylos.distillation_loss.grad(x, x), 1, True),
+        (lambda x, _: cylos.distillation_loss.grad(x, x, beta=0.5), 2, True),
     ],
 )
 @pytest.mark.parametrize("capability", [90, 80])
-def test_a_row_has_one_barrier_for_each_stage(cupy, driver, rng, call, stages, capability):
+def test_a_row_has_one_barrier_for_each_stage(cupy, driver, rng, call, stages, writes, capability):
     with cupy.cuda.Device(list(DEVICES).index(capability)):
         logits = cupy.asarray(rng.standard_normal((1, 128256)).astype(BFLOAT16))
         labels = cupy.zeros(1, int)
@@ -138,4 +142,4 @@ def test_a_row_has_one_barrier_for_each_stage(cupy, driver, rng, call, stages, c
     others = sum(other.grid for other in driver.launches) - launch.grid  # these sum the weights
     assert stages * launch.grid <= traffic.block_barriers <= stages * launch.grid + others
     # A cluster also meets once when it starts, however many rows it then takes.
-    assert traffic.cluster_barriers == (1 + stages if launch.kernel.cluster > 1 else 0)
+    assert traffic.cluster_barriers == (1 + stages if capability == 90 and writes else 0)
