@@ -60,6 +60,10 @@ def _gains(table: str) -> dict[str, float]:
     return {cells[0]: float(cells[top.index("gain")].removesuffix("x")) for cells in rows}
 
 
+def _figures(table: str) -> dict[str, list[float]]:
+    return {name: [*map(float, rest)] for name, *rest in tables.recorded(table)[1:]}
+
+
 def _lengths(name: str) -> list[int]:
     """Return the shape in a name, which is written as 512x50257 or 2^20."""
     shape = next(word for word in name.split() if word[0].isdigit())
@@ -75,7 +79,7 @@ def summary() -> list[tables.Row]:
     steps, torch, jax = map(_gains, ["steps", "PyTorch", "JAX"])
     narrow = [gain for name, gain in steps.items() if "NumPy" in name and _lengths(name)[1] <= 256]
     in_jax = [gain for name, gain in jax.items() if math.prod(_lengths(name)) >= 25_000]
-    models = {name: [*map(float, rest)] for name, *rest in tables.recorded("language models")[1:]}
+    models = _figures("language models")
     tuning, distilling = (
         models["The model's own loss"],
         models["Distilling GPT-2"],
@@ -119,7 +123,7 @@ def summary() -> list[tables.Row]:
 
 
 def _of_the_gpu() -> list[tables.Row]:
-    steps = {name: [*map(float, rest)] for name, *rest in tables.recorded("GPU step")[1:]}
+    steps = _figures("GPU step")
     (ms, gib), (own_ms, own_gib) = steps["`cylos.torch.fuse_head`"], steps["Transformers' own"]
     top, *rows = tables.recorded("GPU losses")
     ours, compiled = top.index("On CuPy"), top.index("`torch.compile`")
