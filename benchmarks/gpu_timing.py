@@ -23,7 +23,7 @@ from .gpu_names import EAGER, NO_HEAD, OURS, PRODUCTS
 from .timing import in_turns
 
 ROUNDS, TURN_SECONDS = 3, 0.02
-# The device is idle until a turn's first launch, as it never is in a training loop.
+# The device idles until a turn's first launch. With several calls, that counts for little.
 LEAST_CALLS = 3
 # Beyond this error, relative to the norm, a result is wrong. The key is an element's bytes.
 TOLERANCES = {2: 1e-2, 4: 1e-3}

@@ -39,7 +39,8 @@ def entropy_on_gpu(goal: str, plan: Plan, limits: Limits, is_capped: bool = Fals
         goal = "LEARNED_PROBABILITIES"
     is_light = goal in ("SOFTMAX", "LOG_SOFTMAX", "IDS", "FOCAL")
     if goal == "ADJUSTED_IDS" and not (is_capped or plan.views.keys() & {"hessian", "weight"}):
-        is_light = plan.operands["input"].dtype.itemsize == 2  # Halves take the plain loop.
+        # With only smoothing or z-loss, halves write their gradient by the same short loop as IDS.
+        is_light = plan.operands["input"].dtype.itemsize == 2
     operator = RowOperator(
         ("ops/cross_entropy",),
         f"EntropyRow<{goal}>",

@@ -25,7 +25,8 @@ class Limits:
 
     block: int = 256  # threads
     wide_block: int = 256  # for a row that has a block or more to itself
-    # This is some eight times what an H100 holds. A block that takes several rows starts only once.
+    # Starting a block takes time, so a large call gives each several rows. This is still about
+    # eight times as many blocks as an H100 runs at once, which keeps its multiprocessors busy.
     most_blocks: int = 3072
     busy_threads: int = 2**17  # until this many are at work, each takes less than is given below
     items_per_thread: int = 8  # packs, labels or short rows

@@ -58,7 +58,7 @@ _FORM = (
     *("has_results", "writes_value", "is_scaled", "has_own_scales", "summed", "sums", "round"),
     *("threads_per_item", "is_tiled", "keeps_target", "is_streamed", "nonzero_options"),
 )
-# A row of so few classes spends much of its time on its bounds, so they are part of the form too.
+# With so few classes, counting a row's loops is much of its work. So that number is a constant too.
 _FEW_CLASSES = 32
 
 # CuPy would spend 30 microseconds on the fields of each structure that it passes.

@@ -87,8 +87,10 @@ def over_softmax(plan: Plan, limits: Limits, operator: RowOperator) -> list[Laun
     # A unit needs the whole row's gradient before any of it is written.
     if is_too_long and plan.group_size and "grad_unit" not in plan.views:
         sections = segments._replace(per_row=min(threads, segments.block))
+        # Merging sections takes more registers than a light kernel has.
         return _split(plan, limits, operator._replace(is_light=False), sections)
-    # Merging segments or sections takes registers. Here a few spills pay, if one more block fits.
+    # Merging segments takes registers, so a light kernel's limit on them makes it spill a few. That
+    # pays only if shared memory has room for the further block that the limit allows.
     if segments.size > limits.room(ceil_div(limits.light_resident_threads, segments.block)):
         operator = operator._replace(is_light=False)
     return [_whole_rows(plan, limits, operator, segments).with_fields(is_streamed=True)]

@@ -51,7 +51,7 @@ def test_in_a_replay_a_bad_label_gives_nan(name):
     assert losses.isnan().nonzero().tolist() == [[5]]
 
 
-# That function keeps its warm-up's outputs, which were made on another stream, and then warns.
+# make_graphed_callables keeps its warm-up's outputs alive, and then warns of their stream.
 @pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream does not match")
 @pytest.mark.parametrize("name", CALLS)
 def test_make_graphed_callables(name):
