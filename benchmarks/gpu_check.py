@@ -133,13 +133,16 @@ def tests(arguments: argparse.Namespace, deadline: float) -> Iterator[Result]:
         "default",
     ]
     command += ["--collect-only"] if arguments.dry_run else ["-n", str(WORKERS)]
+    # The tests' processes fill the cores. The timings take turns, so they keep a user's threads.
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
     with arguments.json.with_suffix(".log").open("w") as log:
         for name, selection in TESTS.items():
             if (seconds := deadline - time.monotonic()) <= 0:
                 yield "tests", name, {"failure": "out of time"}
                 continue
             print(f"## {name}", file=log, flush=True)
-            with subprocess.Popen([*command, *selection], cwd=ROOT, stdout=log) as process:
+            pytest = [*command, *selection]
+            with subprocess.Popen(pytest, cwd=ROOT, env=environment, stdout=log) as process:
                 _wait_for(process, seconds)
             summary = Path(log.name).read_text().strip().rpartition("\n")[2]
             yield "tests", name, {"failure" if process.returncode else "passed": summary}
@@ -173,8 +176,8 @@ def main() -> None:
     if missing := [name for name in NEEDED if find_spec(name) is None]:
         sys.exit(f"these packages are needed and not installed: {', '.join(missing)}")
     provide_modules(arguments.modules)
-    # The processes already fill the cores, and nothing that is timed on a GPU uses these threads.
-    os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    # The processes already fill the cores while they compile, and no compilation is timed.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     stages, results = [arguments.only] if arguments.only else [*SHARES], {}
