@@ -60,6 +60,8 @@ _FORM = (
 )
 # With so few classes, counting a row's loops is much of its work. So that number is a constant too.
 _FEW_CLASSES = 32
+# Up to this many, the loops are also unrolled. With twenty, a kernel could take minutes to compile.
+_UNROLLED_CLASSES = 4
 
 # CuPy would spend 30 microseconds on the fields of each structure that it passes.
 OPAQUE_ARGUMENT = np.dtype((np.void, ARGUMENT.itemsize))
@@ -135,6 +137,8 @@ def constant_fields(plan: Plan, job: bytes) -> dict[str, str]:
     is_small_tile = fields["is_tiled"] and plan.classes <= _FEW_CLASSES
     if is_small_tile:
         constants |= {name: fields[name] for name in ("classes", "tile_items")}
+        if plan.classes <= _UNROLLED_CLASSES:
+            constants["row_unrolling"] = _UNROLLED_CLASSES
     for i, role in enumerate((*plan.kernel.roles, *[""] * ROLES)[:ROLES]):
         operand, known = fields["operands"][i], ["ndim", "first_axis", "has_bounds", "dtype"]
         known += ["loads_tile", "stores_tile"]

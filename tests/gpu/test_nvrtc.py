@@ -14,6 +14,7 @@ from tests.support.cuda_on_host.driver import DEVICES
 from tests.support.sass import disassemble
 
 SHAPES = {
+    "unrolled": (2**12, 3),
     "few classes": (2**12, 10),
     "image": (4, 21, 64, 64),
     "short": (2**10, 100),

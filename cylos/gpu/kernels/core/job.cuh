@@ -59,6 +59,9 @@ struct Fields {
     double* piece_sums;
     char* scratch;
     Bits* fault;  // the complement of ROLES * position + role for the first bad value, or null
+
+    // How far to unroll a loop over a row's single classes. It is raised for the shortest rows.
+    static constexpr int row_unrolling = 1;
 };
 
 struct Argument {

@@ -29,7 +29,7 @@ struct RowPart {
 
     template <class Visit> INLINE void for_each_single(Visit visit) const {
         Index skip = Index(packs) * PACK;
-#pragma unroll 1
+#pragma unroll Job::row_unrolling
         for (Index i = team.thread; i < end - begin - skip; i += team.size)
             visit(Place<1>{begin + (i < head ? i : i + skip), 0});
     }
