@@ -17,7 +17,7 @@ from cylos.cpu import _backend as cpu
 from tests.reference.expected import nameable
 from tests.support import arrays
 from tests.support.operators import flat
-from tests.support.processes import python
+from tests.support.processes import output_of, python
 
 needs_openmp = pytest.mark.skipif(_runtime.openmp() is None, reason="a serial build")
 
@@ -68,6 +68,21 @@ def test_set_num_threads_holds_for_the_process_and_leaves_openmp_alone(set_threa
 
 
 @needs_openmp
+@needs_openmp
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="it reads Linux's list of threads")
+def test_a_call_with_few_tasks_keeps_the_other_threads_alive():
+    script = """if True:
+        import os, numpy as np, cylos
+        seen = []
+        for size in [2**20, 2**15] * 3:
+            cylos.set_num_threads(8)  # which also ends any pause that too few cores have caused
+            cylos.mse_loss(np.ones(size), np.zeros(size))
+            seen.append(set(os.listdir("/proc/self/task")))
+        print(len(seen[0]) >= 8, all(threads == seen[0] for threads in seen))
+    """
+    assert output_of(script) == "True True\n"
+
+
 def test_the_default_follows_the_environment():
     script = "import cylos; print(cylos.get_num_threads())"
     assert python("-c", script, OMP_NUM_THREADS="3").stdout == "3\n"

@@ -9,9 +9,14 @@ from libc.stdint cimport uintptr_t
 
 cdef extern from "platform.h" nogil:
     index fetch_add(index* counter, index amount)
+    index load_counter(const index* counter)
 
 cdef extern from "system.h" nogil:
     double thread_seconds()
+
+cdef enum:
+    # Processors fetch cache lines in pairs, so what different threads write is kept this far apart.
+    SHARING_DISTANCE = 2 * CACHE_LINE
 
 # Looking for signals takes the GIL, for which a busy Python thread makes us wait 5 ms.
 cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
@@ -29,18 +34,22 @@ cdef inline size_t whole_cache_lines(size_t size) noexcept nogil:
     return ceil_div(size, CACHE_LINE) * CACHE_LINE
 
 
+cdef inline size_t kept_apart(size_t size) noexcept nogil:
+    return ceil_div(size, SHARING_DISTANCE) * SHARING_DISTANCE
+
+
 cdef inline int threads_for(const Job* job, const Schedule* schedule) noexcept nogil:
     return max(1, min(job.threads, schedule.tasks))
 
 
 cdef inline size_t worker_size(size_t scratch_size) noexcept nogil:
     """A thread's part of a workspace: a Worker, and then its scratch."""
-    return CACHE_LINE + whole_cache_lines(scratch_size)
+    return SHARING_DISTANCE + kept_apart(scratch_size)
 
 
 cdef size_t workspace_size(const Job* job, Schedule schedule, size_t scratch_size) noexcept nogil:
     cdef size_t sums_size = schedule.tasks * sizeof(double) if schedule.pieces > 1 else 0
-    return CACHE_LINE + threads_for(job, &schedule) * worker_size(scratch_size) + sums_size
+    return SHARING_DISTANCE + threads_for(job, &schedule) * worker_size(scratch_size) + sums_size
 
 
 cdef void take_tasks(
@@ -55,12 +64,14 @@ cdef void take_tasks(
     cdef int i
     for i in range(threads):
         owner = <Worker*>(workers + (thread + i) % threads * pitch)
-        number = fetch_add(&owner.next, 1)
-        while number < owner.stop:
-            run_task(job, schedule, number, <Worker*>(workers + thread * pitch))
-            if perf_counter() > job.deadline:
-                return
+        # Every thread looks at every share. Cores can all read a counter at once, but would have to
+        # take turns to add to it.
+        while load_counter(&owner.next) < owner.stop:
             number = fetch_add(&owner.next, 1)
+            if number < owner.stop:
+                run_task(job, schedule, number, <Worker*>(workers + thread * pitch))
+                if perf_counter() > job.deadline:
+                    return
 
 
 cdef void run_wave(Job* job, const Schedule* schedule, char* workers, size_t pitch) noexcept nogil:
@@ -70,7 +81,9 @@ cdef void run_wave(Job* job, const Schedule* schedule, char* workers, size_t pit
         take_tasks(job, schedule, workers, pitch, 1, 0)
         return
     cdef double start = perf_counter(), work = 0, own_start
-    for thread in prange(threads, num_threads=threads, schedule="static"):
+    # The team has all of the job's threads, even if some get no task. libgomp ends those that a
+    # team leaves out, and would have to start them again for the next call, or for PyTorch's.
+    for thread in prange(threads, num_threads=job.threads, schedule="static"):
         own_start = thread_seconds()
         take_tasks(job, schedule, workers, pitch, threads, thread)
         work += thread_seconds() - own_start
@@ -106,11 +119,11 @@ cdef int run_in(void* workspace, Job* job, Schedule schedule, size_t scratch_siz
     cdef int threads = threads_for(job, &schedule), thread
     cdef index group
     cdef size_t pitch = worker_size(scratch_size)
-    cdef char* workers = <char*>whole_cache_lines(<uintptr_t>workspace)
+    cdef char* workers = <char*>kept_apart(<uintptr_t>workspace)
     schedule.piece_sums = <double*>(workers + threads * pitch)
     for thread in range(threads):
         (<Worker*>(workers + thread * pitch))[0] = Worker(
-            workers + thread * pitch + CACHE_LINE,
+            workers + thread * pitch + SHARING_DISTANCE,
             NO_FAULT,
             schedule.tasks * thread // threads,
             schedule.tasks * (thread + 1) // threads,

@@ -61,6 +61,10 @@ static inline ptrdiff_t fetch_add(ptrdiff_t *counter, ptrdiff_t amount) {
     return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED);
 }
 
+static inline ptrdiff_t load_counter(const ptrdiff_t *counter) {
+    return __atomic_load_n(counter, __ATOMIC_RELAXED);
+}
+
 /* These take integers, since the address may lie beyond the end of its array. */
 static inline void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
 static inline void prefetch_to_l2(uintptr_t address) {
