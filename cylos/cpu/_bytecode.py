@@ -2,7 +2,8 @@
 
 The machine has an accumulator of several vectors. An instruction combines that with up to three
 *places* in memory, so a chain of operations stores nothing. Only a value that is needed again gets
-a *slot*. Values that are the same for all elements are found first, once for each block.
+a *slot*. To spare dispatches, an instruction may also load the accumulator first, and store it
+afterwards. Values that are the same for all elements are found first, once for each block.
 """
 
 from collections import Counter
@@ -24,7 +25,7 @@ FUNCTIONS = (
     "power_any",
 )
 OPERATIONS = (
-    *("stop", "load", "store", "constant", "option", "negative", "magnitude", "square_root"),
+    *("stop", "copy", "constant", "option", "negative", "magnitude", "square_root"),
     *("add", "subtract", "subtract_from", "multiply", "divide", "divide_into"),
     *("multiply_add", "multiply_subtract", "multiply_subtract_from"),
     *("add_product", "subtract_product", "subtract_from_product"),
@@ -34,7 +35,13 @@ OPERATIONS = (
     *FUNCTIONS,
     "uniform_power",
 )
-INSTRUCTION = np.dtype([("operation", np.intc), ("places", np.intc, 3), ("constant", np.double)])
+INSTRUCTION = np.dtype(
+    [
+        *(("operation", np.intc), ("places", np.intc, 3)),
+        *(("loaded", np.intc), ("stored", np.intc), ("constant", np.double)),
+    ]
+)
+_NOWHERE = -1
 
 # The places are the arguments, the terms in Formula.trace's order, and then the slots.
 _TERMS = ("value", "hessian", *GRAD_ROLES)
@@ -79,7 +86,8 @@ class _Line(NamedTuple):
     operation: str
     computed: int | None
     read: tuple[int, ...] = ()
-    term: int | None = None  # that it stores
+    loaded: int | None = None  # into the accumulator, beforehand
+    term: int | None = None  # that its result is
 
 
 def bytecode_for(plan: Plan) -> Bytecode | None:
@@ -128,8 +136,8 @@ class _Assembler:
         lines = [*self._lines(n for n in computed if n in self._uniform), stop]
         lines += self._lines(n for n in computed if n not in self._uniform)
         for term, number in self._terms:
-            if number in self._uniform or number not in computed:
-                lines += _Line("load", None, (number,)), _Line("store", None, term=term)
+            if all(line.term != term for line in lines):
+                lines.append(_Line("copy", None, loaded=number, term=term))
         return self._with_places([*lines, stop])
 
     def _computed_steps(self) -> dict[int, None]:
@@ -155,12 +163,10 @@ class _Assembler:
         for number in numbers:
             forms = self._forms(self._steps[number])
             form = next((form for form in forms if form.accumulated == held), forms[0])
-            if form.accumulated not in (None, held):
-                yield _Line("load", None, (form.accumulated,))
-            yield _Line(form.operation, number, form.read)
-            for term, output in self._terms:
-                if output == number and number not in self._uniform:
-                    yield _Line("store", None, term=term)
+            loaded = None if form.accumulated == held else form.accumulated
+            terms = (term for term, output in self._terms if output == number)
+            term = None if number in self._uniform else next(terms, None)
+            yield _Line(form.operation, number, form.read, loaded, term)
             held = number
 
     def _forms(self, step: Step) -> list[_Form]:
@@ -182,29 +188,27 @@ class _Assembler:
         return [_Form(direct, a, (b,)), _Form(mirrored, b, (a,))]
 
     def _with_places(self, lines: list[_Line]) -> Bytecode:
-        last_read = {number: i for i, line in enumerate(lines) for number in line.read}
+        needs = [{n for n in (*line.read, line.loaded) if n is not None} for line in lines]
+        last_needed = {number: i for i, numbers in enumerate(needs) for number in numbers}
         places = {n: int(s.literal) for n, s in enumerate(self._steps) if s.operation == "argument"}
         free: list[int] = []
         new_slots, instructions = count(_FIRST_SLOT), []
-
-        def add(operation: str, *operands: int, constant: float = 0) -> None:
-            instructions.append((OPERATIONS.index(operation), (*operands, 0, 0, 0)[:3], constant))
-
-        for i, (operation, number, read, term) in enumerate(lines):
-            operands = [places[n] for n in read] if term is None else [MAX_ARGUMENTS + term]
-            done = {n for n in read if last_read[n] == i} - self._uniform
+        for i, (operation, number, read, loaded, term) in enumerate(lines):
+            operands, stored = [places[n] for n in read], _NOWHERE
+            done = {n for n in needs[i] if last_needed[n] == i} - self._uniform
             free += sorted(places[n] for n in done if places[n] >= _FIRST_SLOT)
             is_called = operation in (*FUNCTIONS, "uniform_power")
-            if number is None:
-                add(operation, *operands)
-                continue
-            if is_called or number in last_read:
-                places[number] = free.pop() if free else next(new_slots)
-            if is_called:
-                add(operation, operands[0], operands[-1], places[number])
-                free += [] if number in last_read else [places[number]]
-                continue
-            add(operation, *operands, constant=float(self._steps[number].literal or 0))
-            if number in last_read:
-                add("store", places[number])
+            if term is not None:
+                stored = MAX_ARGUMENTS + term
+            elif is_called or number in last_needed:
+                stored = free.pop() if free else next(new_slots)
+                free += [] if number in last_needed else [stored]
+            constant = 0.0
+            if number is not None:
+                places[number], constant = stored, float(self._steps[number].literal or 0)
+            if is_called:  # A function stores its own result.
+                operands, stored = [operands[0], operands[-1], stored], _NOWHERE
+            code = OPERATIONS.index(operation)
+            source = _NOWHERE if loaded is None else places[loaded]
+            instructions.append((code, (*operands, 0, 0, 0)[:3], source, stored, constant))
         return Bytecode(np.array(instructions, INSTRUCTION), next(new_slots))

@@ -130,3 +130,18 @@ def test_a_cap_leaves_a_masked_class_masked(backend, rng, regime):
     np.testing.assert_allclose(value, wanted_value, 1e-5)
     np.testing.assert_allclose(derivatives[:, *kept], wanted, 1e-4, 1e-6)
     assert not derivatives[:, *masked].any()
+
+
+@pytest.mark.parametrize("name", ["mse_loss", "binary_cross_entropy_with_logits"])
+@pytest.mark.parametrize("columns", [512, 1001, 20000])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("weighted", ["rows", "columns", "elements"])
+def test_weights_that_lie_in_long_runs(backend, rng, name, columns, reduction, weighted):
+    shape = 60000 // columns, columns
+    x, t = rng.standard_normal(shape, np.float32), rng.random(shape, np.float32)
+    size = {"rows": (shape[0], 1), "columns": columns, "elements": shape}[weighted]
+    weights = rng.random(size, np.float32)
+    weights.flat[1::5] = 0
+    x[np.broadcast_to(weights == 0, shape)] = np.nan
+    keywords = {"sample_weight": weights[:, 0]} if weighted == "rows" else {"weight": weights}
+    check_all_methods(getattr(backend, name), x, t, reduction=reduction, **keywords)

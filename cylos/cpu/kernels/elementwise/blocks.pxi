@@ -62,22 +62,23 @@ cdef inline Lookahead lookahead_from(
 cdef inline void look_ahead(
     const Job* job, index start, index count, real* scratch, Block* block
 ) noexcept nogil:
-    cdef int[4] roles = [ARGUMENT_0, ARGUMENT_1, GRAD_0, WEIGHT]
-    cdef int[4] buffers = [
-        ARGUMENT_BUFFERS, ARGUMENT_BUFFERS + 1, TERM_BUFFERS + GRAD_TERMS, WEIGHT_BUFFER
-    ]
-    cdef const void* places[4]
-    places[0], places[1] = block.arguments[0], block.arguments[1]
-    places[2], places[3] = block.results[GRAD_TERMS], block.weights if has(job, WEIGHT) else NULL
+    cdef Lookahead* of_grads = block.ahead + AHEAD_GRADS
+    cdef real* buffer
     cdef int i
-    for i in range(4):
-        block.ahead[i] = lookahead_from(
-            operand_in(job, roles[i]), start, count, places[i], buffer_at(scratch, buffers[i])
+    for i in range(COMPILED_ARGUMENTS):
+        buffer = buffer_at(scratch, ARGUMENT_BUFFERS + i)
+        block.ahead[AHEAD_ARGUMENTS + i] = lookahead_from(
+            operand_in(job, ARGUMENT_0 + i), start, count, block.arguments[i], buffer
+        )
+        buffer = buffer_at(scratch, TERM_BUFFERS + GRAD_TERMS + i)
+        of_grads[i] = lookahead_from(
+            operand_in(job, GRAD_0 + i), start, count, block.results[GRAD_TERMS + i], buffer
         )
     if block.streams:
-        block.ahead[2] = no_lookahead(block)
+        of_grads[0] = no_lookahead(block)
+    block.ahead[AHEAD_WEIGHTS] = no_lookahead(block)
     if has(job, VECTOR):
-        block.ahead[2] = lookahead_from(operand_in(job, VECTOR), start, 0, NULL, scratch)
+        of_grads[0] = lookahead_from(operand_in(job, VECTOR), start, 0, NULL, scratch)
 
 
 cdef inline bint has_one_sum(const Job* job, const Task* task, index count) noexcept nogil:
@@ -105,7 +106,9 @@ cdef inline void place_results(
     block.streams &= streams_to(operand_in(job, GRAD_0), place)
 
 
-cdef bint sweep_finds_outliers(const Job* job, Block* block, const simd* model) noexcept nogil:
+cdef bint sweep_finds_outliers(
+    const Job* job, index start, index count, simd* scratch, Block* block
+) noexcept nogil:
     cdef simd[2 * MAX_ARGUMENTS] extremes
     cdef bint found = False
     cdef int i
@@ -115,7 +118,10 @@ cdef bint sweep_finds_outliers(const Job* job, Block* block, const simd* model) 
             block.extremes[i] = &extremes[2 * i]
             block.bounds_magnitude[i] = bounds_of(job, i).bounds_magnitude
             start_range(bounds_of(job, i), &extremes[2 * i])
-    (<Sweep>job.formula)(block)
+    if needs_weights(job, block):
+        sweep_weighted(job, start, count, lanes_of(scratch), block)
+    else:
+        (<Sweep>job.formula)(block)
     for i in range(MAX_ARGUMENTS):
         if bounds_of(job, i) != NULL:
             found |= has_widened(bounds_of(job, i), &extremes[2 * i])
@@ -157,16 +163,16 @@ cdef bint try_block(
     block.arguments = arguments.at
     block.chunks, block.options = ceil_div(count, CHUNK), <const double*>job.options
     block.bytecode, block.memory = job.bytecode, buffer_at(scratch, BUFFERS)
-    cdef bint has_rests = find_factors_of_block(job, start, count, scratch, &block)
+    cdef bint has_rests = find_scales(job, start, count, scratch, &block)
     place_results(job, task, start, count, scratch, &block)
     look_ahead(job, start, count, scratch, &block)
-    cdef bint has_outliers = sweep_finds_outliers(job, &block, vectors_of(scratch))
+    cdef bint has_outliers = sweep_finds_outliers(job, start, count, vectors_of(scratch), &block)
     cdef bint overflows = block.sums and not isfinite(block.total)
     if (has_outliers or overflows) and not is_validated:
         return False
     if overflows:  # store the losses instead, since their sum may still fit a double
         block.sums = False
-        sweep_finds_outliers(job, &block, vectors_of(scratch))
+        sweep_finds_outliers(job, start, count, vectors_of(scratch), &block)
     elif block.sums:
         deliver_total(job, task, count, block.total)
         block.results[LOSS_TERM] = NULL
@@ -210,7 +216,9 @@ cdef bint needs_no_buffers(
             return False
         if place_for_result(operand, start, count, scratch) == scratch:
             return False
-    return job.has_results and not has(job, VECTOR) and not needs_weights(job, start, count)
+    if job.has_derivatives and not has_one_scale(job, start, count):
+        return False
+    return job.has_results and not has(job, VECTOR)
 
 
 cdef void run_blocks(const Job* job, Task* task, real* scratch) noexcept nogil:

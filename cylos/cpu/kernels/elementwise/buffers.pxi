@@ -46,11 +46,11 @@ cdef inline bint wants_term(const Job* job, int term) noexcept nogil:
 
 
 cdef inline size_t bytecode_memory(const Job* job) noexcept nogil:
-    """A block of each term, an accumulator's worth for each place, and the places' addresses."""
+    """A part of each term, an accumulator's worth for each place, and the places' addresses."""
     cdef size_t each = ACCUMULATOR_SIZE * VECTOR_BYTES + sizeof(void*)
     if job.bytecode.instructions == NULL:
         return 0
-    return whole_cache_lines(TERMS * BLOCK * real_size(job) + job.bytecode.places * each)
+    return whole_cache_lines(TERMS * PART * VECTOR_BYTES + job.bytecode.places * each)
 
 
 cdef inline size_t blocks_scratch_size(const Job* job) noexcept nogil:

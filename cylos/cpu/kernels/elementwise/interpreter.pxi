@@ -10,25 +10,29 @@ cdef enum:
     MOST_MULTIPLIED = 16  # a whole exponent up to this is taken by multiplying
 
 
-cdef inline index accumulator_size(const simd* model) noexcept nogil:
-    return min(<index>ACCUMULATOR_SIZE, CHUNK // width_of(lanes_of(model)))
+cdef inline index accumulator_size() noexcept nogil:
+    """Its vectors share the cost of each dispatch. With over half of the registers, they spill."""
+    return ACCUMULATOR_SIZE if VECTOR_BYTES == 64 else ACCUMULATOR_SIZE // 2
 
 
 cdef inline void raise_to_whole(const simd* bases, int exponent, simd* results) noexcept nogil:
-    cdef index n = accumulator_size(bases), k
-    cdef simd[ACCUMULATOR_SIZE] product
+    cdef simd[INTERLEAVED] product
+    cdef index k
     cdef int _factor
-    for k in range(n):
+    for k in range(INTERLEAVED):
         product[k] = bases[k] if exponent else like(bases[k], 1)
     for _factor in range(exponent - 1):
-        for k in range(n):
+        for k in range(INTERLEAVED):
             product[k] *= bases[k]
-    for k in range(n):
+    for k in range(INTERLEAVED):
         results[k] = product[k]
 
 
-cdef void call_function(int operation, const simd* x, const simd* y, simd* results) noexcept nogil:
-    cdef index n = accumulator_size(x), k
+cdef inline void call_function(
+    int operation, const simd* x, const simd* y, index n, simd* results
+) noexcept nogil:
+    """It is inlined, since a real call would make the compiler keep the accumulator in memory."""
+    cdef index k
     cdef double exponent = first_lane(y[0])
     if operation == OP_EXP_ANY:
         for k in range(n):
@@ -66,18 +70,19 @@ cdef void call_function(int operation, const simd* x, const simd* y, simd* resul
     elif operation == OP_UNIFORM_POWER and 0 <= exponent <= MOST_MULTIPLIED and (
         exponent == <int>exponent
     ):
-        raise_to_whole(x, <int>exponent, results)
+        for k in range(n // INTERLEAVED):
+            raise_to_whole(x + k * INTERLEAVED, <int>exponent, results + k * INTERLEAVED)
     else:
         for k in range(n):
             results[k] = power_any(x[k], y[k])
 
 
-cdef const Instruction* run_program(
-    const Instruction* instruction, simd** places, const double* options
+cdef inline const Instruction* run_program(
+    const Instruction* instruction, simd** places, const double* options, index n
 ) noexcept nogil:
-    """Run up to a stop, and return the instruction after it."""
+    """Run on `n` vectors up to a stop, and return the instruction after it."""
     cdef simd[ACCUMULATOR_SIZE] x
-    cdef index n = accumulator_size(places[0]), k
+    cdef index k
     cdef int operation
     cdef simd* a
     cdef simd* b
@@ -89,14 +94,13 @@ cdef const Instruction* run_program(
         a = places[instruction.places[0]]
         b = places[instruction.places[1]]
         c = places[instruction.places[2]]
+        if instruction.loaded >= 0:
+            for k in range(n):
+                x[k] = places[instruction.loaded][k]
         if operation == OP_STOP:
             return instruction + 1
-        elif operation == OP_LOAD:
-            for k in range(n):
-                x[k] = a[k]
-        elif operation == OP_STORE:
-            for k in range(n):
-                a[k] = x[k]
+        elif operation == OP_COPY:
+            pass
         elif operation == OP_CONSTANT:
             for k in range(n):
                 x[k] = like(x[k], instruction.constant)
@@ -182,10 +186,27 @@ cdef const Instruction* run_program(
             for k in range(n):
                 x[k] = where(equal(a[k], b[k]), c[k], x[k])
         else:
-            call_function(operation, a, b, c)
+            call_function(operation, a, b, n, c)
             for k in range(n):
                 x[k] = c[k]
+        if instruction.stored >= 0:
+            a = places[instruction.stored]
+            for k in range(n):
+                a[k] = x[k]
         instruction += 1
+
+
+cdef const Instruction* run_long(
+    const Instruction* instruction, simd** places, const double* options
+) noexcept nogil:
+    return run_program(instruction, places, options, accumulator_size())
+
+
+cdef void run_short(
+    const Instruction* instruction, simd** places, const double* options
+) noexcept nogil:
+    """A block may end with too few vectors to fill the accumulator."""
+    run_program(instruction, places, options, INTERLEAVED)
 
 
 cdef inline void pass_on(const simd* arguments, const simd* options, simd* terms) noexcept nogil:
@@ -194,28 +215,23 @@ cdef inline void pass_on(const simd* arguments, const simd* options, simd* terms
     terms[GRAD_TERMS] = arguments[GRAD_TERMS]
 
 
-cdef inline void* advanced(const void* address, index vectors) noexcept nogil:
-    return <char*>address + vectors * VECTOR_BYTES if address != NULL else NULL
-
-
 cdef double finish_part(const Block* block, index at, index count, simd* terms) noexcept nogil:
     """Sweep `count` vectors of each term, which are the block's from `at` on. Return the sum."""
     cdef index per_chunk = CHUNK // width_of(lanes_of(terms))
-    cdef index pitch = BLOCK_CHUNKS * per_chunk
     cdef Block part = block[0]
     cdef double total = 0
     cdef int i
     part.chunks = count // per_chunk
     part.weights, part.scales = advanced(block.weights, at), advanced(block.scales, at)
-    for i in range(4):
+    for i in range(AHEAD):
         part.ahead[i] = no_lookahead(block)
     for i in range(MAX_ARGUMENTS):  # the sweep's arguments are terms, which have no bounds
         part.extremes[i] = NULL
     for i in range(GRAD_TERMS + 1):
-        part.arguments[i], part.results[i] = terms + i * pitch, advanced(block.results[i], at)
+        part.arguments[i], part.results[i] = terms + i * PART, advanced(block.results[i], at)
     for i in range(GRAD_TERMS, TERMS):  # each other gradient takes the first one's place
         if i == GRAD_TERMS or block.results[i] != NULL:
-            part.arguments[GRAD_TERMS], part.total = terms + i * pitch, 0
+            part.arguments[GRAD_TERMS], part.total = terms + i * PART, 0
             part.results[GRAD_TERMS] = advanced(block.results[i], at)
             specialise[simd](pass_on[simd], 1, False, &part)
             total += part.total
@@ -235,27 +251,30 @@ cdef inline void widen_ranges(const Block* block, const simd* model) noexcept no
 cdef void interpret(Block* block, simd* terms) noexcept nogil:
     """The program's memory starts with the terms. See bytecode_memory."""
     cdef Bytecode code = block.bytecode
-    cdef index per_chunk = CHUNK // width_of(lanes_of(terms)), n = accumulator_size(terms)
-    cdef index pitch = BLOCK_CHUNKS * per_chunk, end = block.chunks * per_chunk
-    cdef index first = 0, count, at, i, k
-    cdef simd* slots = terms + TERMS * pitch
+    cdef index end = block.chunks * (CHUNK // width_of(lanes_of(terms)))
+    cdef index first = 0, count, at, n, i, k
+    cdef simd* slots = terms + TERMS * PART
     cdef simd** places = <simd**>(slots + code.places * ACCUMULATOR_SIZE)
     for i in range(code.places):
-        places[i] = slots + i * n
-    cdef const Instruction* body = run_program(code.instructions, places, block.options)
+        places[i] = slots + i * accumulator_size()
+    cdef const Instruction* body = run_long(code.instructions, places, block.options)
     widen_ranges(block, terms)
     block.total = 0
     while first < end:
-        count, at = min(pitch, end - first), 0
+        count, at = min(<index>PART, end - first), 0
         while at < count:
+            n = accumulator_size() if at + accumulator_size() <= count else INTERLEAVED
             for i in range(MAX_ARGUMENTS):
                 places[i] = <simd*>block.arguments[i] + first + at
             for i in range(TERMS):
-                places[MAX_ARGUMENTS + i] = terms + i * pitch + at
-            for k in range(n // INTERLEAVED):
-                for i in range(4):
+                places[MAX_ARGUMENTS + i] = terms + i * PART + at
+            for i in range(AHEAD):
+                for k in range(n // INTERLEAVED if block.ahead[i].pitch else 0):
                     request_vectors(block.ahead[i], first + at + k * INTERLEAVED)
-            run_program(body, places, block.options)
+            if n == INTERLEAVED:
+                run_short(body, places, block.options)
+            else:
+                run_long(body, places, block.options)
             at += n
         block.total += finish_part(block, first, count, terms)
         first += count

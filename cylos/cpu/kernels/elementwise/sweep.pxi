@@ -46,13 +46,18 @@ cdef inline void widen_range(const Block* block, index argument, const simd* val
 
 
 cdef inline void weigh(const Block* block, index at, simd scale, simd* outputs) noexcept nogil:
-    cdef simd weight = (<const simd*>block.weights)[at]
-    cdef index term
+    """Multiply the terms of INTERLEAVED vectors by their weights and scales."""
+    cdef const simd* weights = <const simd*>block.weights + at
+    cdef simd[INTERLEAVED] scales = [scale, scale, scale, scale]
+    cdef index i, term
     if block.scales != NULL:
-        scale = (<const simd*>block.scales)[at]
-    outputs[LOSS_TERM] = simd_times(weight, outputs[LOSS_TERM])
-    for term in range(HESSIAN_TERM, BUILT_IN_TERMS):
-        outputs[term] = simd_times(simd_times(weight, scale), outputs[term])
+        for i in range(INTERLEAVED):
+            scales[i] = (<const simd*>block.scales)[at + i]
+    for i in range(INTERLEAVED):
+        outputs[LOSS_TERM] = simd_times(weights[i], outputs[LOSS_TERM])
+        for term in range(HESSIAN_TERM, BUILT_IN_TERMS):
+            outputs[term] = simd_times(simd_times(weights[i], scales[i]), outputs[term])
+        outputs += OUTPUTS
 
 
 cdef inline void store_term(const Block* block, index at, int term, simd* outputs) noexcept nogil:
@@ -82,12 +87,13 @@ cdef inline simd joined_term(const simd* outputs) noexcept nogil:
 
 cdef inline void sweep(
     void (*formula)(const simd*, const simd*, simd*) noexcept nogil,
+    int arguments,
     Block* block,
     Losses losses,
-    int grad_term,
+    int grads,
     bint has_hessian,
 ) noexcept nogil:
-    """`grad_term` is the one gradient to store, or 0."""
+    """`grads` has a bit for each argument whose gradient is to be stored."""
     cdef Block own = block[0]  # a copy, which the loop's stores cannot alias
     cdef simd[MAX_OPTIONS] options
     cdef simd[INTERLEAVED * OUTPUTS] outputs
@@ -101,9 +107,10 @@ cdef inline void sweep(
     while at < end:
         recent, product, stop = zero, zero, min(end, at + PLAIN_CHUNKS * per_chunk)
         while at < stop:
-            for i in range(4 if is_weighted else 3):
-                request_vectors(own.ahead[i], at)
-            for i in range(COMPILED_ARGUMENTS):
+            for i in range(arguments):
+                request_vectors(own.ahead[AHEAD_ARGUMENTS + i], at)
+                if (grads >> i) & 1:
+                    request_vectors(own.ahead[AHEAD_GRADS + i], at)
                 if own.extremes[i] != NULL:
                     widen_range(&own, i, <const simd*>own.arguments[i] + at)
             # Written out, since a compiler would not unroll a loop over a long formula.
@@ -112,8 +119,8 @@ cdef inline void sweep(
             evaluate(formula, &own, at + 2, &options[0], &outputs[2 * OUTPUTS])
             evaluate(formula, &own, at + 3, &options[0], &outputs[3 * OUTPUTS])
             if is_weighted:
-                for i in range(INTERLEAVED):
-                    weigh(&own, at + i, scale, &outputs[i * OUTPUTS])
+                request_vectors(own.ahead[AHEAD_WEIGHTS], at)
+                weigh(&own, at, scale, &outputs[0])
             else:
                 for i in range(INTERLEAVED):
                     for term in range(HESSIAN_TERM, BUILT_IN_TERMS):
@@ -125,8 +132,9 @@ cdef inline void sweep(
                 recent += sum_of_term(&outputs[LOSS_TERM])
             elif losses == WHOLE:
                 store_term(&own, at, LOSS_TERM, &outputs[0])
-            if grad_term:
-                store_term(&own, at, grad_term, &outputs[0])
+            for i in range(COMPILED_ARGUMENTS):
+                if (grads >> i) & 1:
+                    store_term(&own, at, GRAD_TERMS + i, &outputs[0])
             if has_hessian:
                 store_term(&own, at, HESSIAN_TERM, &outputs[0])
             at += INTERLEAVED
@@ -145,23 +153,31 @@ cdef inline void specialise(
 ) noexcept nogil:
     """Call sweep with constants, so that each inlined copy loses the code it has no use for."""
     cdef bint has_losses = block.results[LOSS_TERM] != NULL
-    cdef bint has_grads = block.results[GRAD_TERMS] != NULL
     cdef bint takes_parts = has_parts and block.sums and block.weights == NULL
+    cdef int grads = 0, done = 0b001, i
+    for i in range(max(arguments, 1)):
+        grads |= (block.results[GRAD_TERMS + i] != NULL) << i
     if block.results[HESSIAN_TERM] != NULL:
-        sweep(formula, block, UNWANTED, GRAD_TERMS, True)
-    elif takes_parts and has_grads:
-        sweep(formula, block, SUMMED_IN_PARTS, GRAD_TERMS, False)
+        sweep(formula, arguments, block, UNWANTED, 0b001, True)
+    elif takes_parts and grads & 1:
+        sweep(formula, arguments, block, SUMMED_IN_PARTS, 0b001, False)
     elif takes_parts:
-        sweep(formula, block, SUMMED_IN_PARTS, 0, False)
-    elif has_losses and has_grads:
-        sweep(formula, block, WHOLE, GRAD_TERMS, False)
+        sweep(formula, arguments, block, SUMMED_IN_PARTS, 0, False)
+    elif arguments == 3 and has_losses and grads == 0b011:  # a ranked pair's two gradients
+        sweep(formula, arguments, block, WHOLE, 0b011, False)
+        done = grads
+    elif arguments == 3 and has_losses and grads == 0b101:  # a mean's and a variance's
+        sweep(formula, arguments, block, WHOLE, 0b101, False)
+        done = grads
+    elif has_losses and grads & 1:
+        sweep(formula, arguments, block, WHOLE, 0b001, False)
     elif has_losses:
-        sweep(formula, block, WHOLE, 0, False)
-    elif has_grads:
-        sweep(formula, block, UNWANTED, GRAD_TERMS, False)
-    # The other gradients find the block in cache. A loop for each combination would not repay
+        sweep(formula, arguments, block, WHOLE, 0, False)
+    elif grads & 1:
+        sweep(formula, arguments, block, UNWANTED, 0b001, False)
+    # Any other gradient finds the block in cache. A loop for each combination would not repay
     # its time to compile.
-    if arguments > 1 and block.results[GRAD_TERMS + 1] != NULL:
-        sweep(formula, block, UNWANTED, GRAD_TERMS + 1, False)
-    if arguments > 2 and block.results[GRAD_TERMS + 2] != NULL:
-        sweep(formula, block, UNWANTED, GRAD_TERMS + 2, False)
+    if arguments > 1 and grads & ~done & 0b010:
+        sweep(formula, arguments, block, UNWANTED, 0b010, False)
+    if arguments > 2 and grads & ~done & 0b100:
+        sweep(formula, arguments, block, UNWANTED, 0b100, False)
