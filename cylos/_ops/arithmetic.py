@@ -12,7 +12,7 @@ from cylos._core.arrays.conversion import Array, as_array
 from cylos._core.arrays.dimensions import require_aligned, with_dimensions
 from cylos._core.arrays.dtypes import Dtype
 from cylos._core.arrays.views import Shape, View, memory_order, require_countable
-from cylos._core.calls.evaluation import execute
+from cylos._core.calls.front import result_of
 from cylos._core.calls.prepared import Call
 from cylos._core.declarations.kernel import Kernel
 from cylos._core.declarations.options import is_scalar, shown
@@ -126,7 +126,7 @@ def _combine(kernel: Kernel, tensors: tuple[Any, ...], value: Any, out: Array | 
         dtype = _convert(kernel, arrays)
     arrays["coefficient"] = _coefficient(value, dtype)
     outs = {} if out is None else {"result": out}
-    return execute(Call((kernel, dtype), arrays, {}, outs, planner=_plan), _TENSORS)["result"]
+    return result_of(Call((kernel, dtype), arrays, {}, outs, planner=_plan), _TENSORS)
 
 
 def _convert(kernel: Kernel, arguments: dict[str, Any]) -> Dtype:
@@ -168,8 +168,8 @@ def _scalar_array(name: str, scalar: complex, dtype: Dtype) -> Array:
 
 
 def _coefficient(value: Any, dtype: Dtype) -> Array:
-    if type(value) is float and dtype.kind == "f":
-        return np.asarray(value)
+    if dtype.kind == "f" and (type(value) is float or (type(value) is int and abs(value) < 2**53)):
+        return np.asarray(float(value))
     if type(value) not in _PYTHON_SCALARS:
         if not is_scalar(value, dtypes.is_number):
             raise TypeError(f"value is {shown(value)}, expected a number")

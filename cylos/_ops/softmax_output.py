@@ -10,7 +10,7 @@ from cylos._core.arrays.conversion import Array, address_of, as_array
 from cylos._core.arrays.dimensions import require_aligned, with_dimensions
 from cylos._core.arrays.dtypes import FLOAT64
 from cylos._core.arrays.views import Placement, Shape, View, without
-from cylos._core.calls.evaluation import execute
+from cylos._core.calls.front import result_of
 from cylos._core.calls.overlap import check_out
 from cylos._core.calls.prepared import Call
 from cylos._core.declarations import options
@@ -241,7 +241,7 @@ def _execute_as(
     def run(out: Array | None) -> Array:
         outs = {} if out is None else {"result": out}
         call = Call(query, arrays, {"smooth_alpha": smooth_alpha}, outs, check, planner)
-        return execute(call, [name])["result"]
+        return result_of(call, [name])
 
     if shape == first.shape:
         return run(out)

@@ -4,10 +4,19 @@ Compiled code reads the arguments, allocates the results and starts the prepared
 It gives up at whatever else there is to do, from converting an argument to wording an error.
 """
 
+from collections.abc import Collection, Iterable
 from typing import Any
 
+from cylos._core.arrays.conversion import Array
 from cylos._core.calls.callers import NUMPY
-from cylos._core.calls.evaluation import Returned, converted, is_in_place, overwritable, pick
+from cylos._core.calls.evaluation import (
+    Returned,
+    converted,
+    execute,
+    is_in_place,
+    overwritable,
+    pick,
+)
 from cylos._core.calls.prepared import Cache, Call, cache, prepare
 from cylos.cpu import _backend as cpu
 from cylos.gpu._backend import backend_on
@@ -58,21 +67,48 @@ def run(operator: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any
     return other.run(plain, options)
 
 
+def result_of(call: Call, may_overwrite: Collection[str]) -> Array:
+    """Run any planner's call whose one result is named "result", as `execute` does.
+
+    Its function has read the arguments already, so a replay spares it only what comes after that.
+    """
+    arrays, outs = (*call.arrays.values(),), {"out": call.outs.get("result")}
+    if (plain := cpu._kernels.read_call(call.planner, "", frozenset(), arrays, outs)) is not None:
+        key = plain.key, plain.batch, call.query, call.check, *call.arrays
+        if (replay := replays.get(key)) is None:
+            replay = replays.add(key, _replay(plain, call, call.arrays, may_overwrite, "result"))
+        if (result := replay.run(plain, call.options)) is not None:
+            return result
+    return execute(call, may_overwrite)["result"]
+
+
 def _record(plain: Any, call: Call, returned: Returned, positional: int, keywords: Any) -> Any:
     call = converted(call)
-    in_place = is_in_place(call, overwritable(call.query, call.arrays))
+    given = [*[*call.arrays][:positional], *(name for name in keywords if name in call.arrays)]
+    may_overwrite = overwritable(call.query, call.arrays)
+    return _replay(plain, call, given, may_overwrite, returned, call.query.total)
+
+
+def _replay(
+    plain: Any,
+    call: Call,
+    given: Iterable[str],
+    may_overwrite: Collection[str],
+    returned: Returned,
+    total: str | None = None,
+) -> Any:
+    """The front has the arrays in the order in which they were `given`, and those of `out` last."""
+    in_place = is_in_place(call, may_overwrite)
     prepared, _ = prepare(call, NUMPY, {**call.arrays, **call.outs})
     stages, allocations = prepared.stages[call.check, in_place], prepared.pipeline.allocations
-    # The front has the arrays in the order in which they were given, and those of `out` last.
-    names = [*[*call.arrays][:positional], *(name for name in keywords if name in call.arrays)]
-    names += [*call.outs, *(new.name for new in allocations)]
+    names = [*given, *call.outs, *(new.name for new in allocations)]
     places = {name: place for place, name in enumerate(names)}
     return cpu._kernels.Replay(
         plain,
         names,
         allocations,
         stages,
-        total=places.get(call.query.total or "", -1),
+        total=places.get(total or "", -1),
         returned=pick(places, returned),
         is_resizable=all(cpu.has_one_arrangement(stage.plan) for stage in stages),
     )

@@ -22,8 +22,8 @@ cdef bint subtract_directly(
     if not (has_rows_in_place(input, tile, model) and has_rows_in_place(grad, tile, model)):
         return False
     cdef const real* row = <const real*>locate(input, tile.row, 1).data
-    cdef real label_grad = times(grad_factor[0], row[max(labels[0], 0)] - <real>1)
     store_scaled(grad, tile, row, grad_factor)
+    cdef real label_grad = times(grad_factor[0], row[max(labels[0], 0)] - <real>1)  # now in cache
     write_at_labels(grad, tile.row, 1, labels, &label_grad)
     return True
 
