@@ -55,6 +55,9 @@ include "cpu/kernels/softmax/logits.pxi"
 include "cpu/kernels/softmax/segments.pxi"
 include "cpu/kernels/softmax/jacobian.pxi"
 include "cpu/kernels/softmax/driver.pxi"
+include "cpu/kernels/softmax/label_strips.pxi"
+include "cpu/kernels/softmax/label_shift.pxi"
+include "cpu/kernels/softmax/label_shortcut.pxi"
 
 include "cpu/kernels/labelled/driver.pxi"
 

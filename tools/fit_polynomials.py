@@ -77,6 +77,15 @@ FITS = [
         {"float": 4, "double": 9},
     ),
     Fit(
+        "short_exp_remainder",
+        "As exp_remainder, in fewer steps and registers",
+        exp_remainder,
+        lambda r: r**2 / mp.exp(r),
+        (-0.3467, 0.3467),
+        {"float": 3},
+        single_steps=3,
+    ),
+    Fit(
         "exp_remainder_to_one",
         "(exp(x) - 1 - x) / x^2 for |x| <= 1",
         exp_remainder,
@@ -202,7 +211,7 @@ def as_cython(fit: Fit) -> str:
     head = [
         f"cdef inline {kind} {fit.name}({kind} x) noexcept nogil:",
         f'    """{fit.summary}."""',
-        f"    cdef {kind} p, square = x * x",
+        f"    cdef {kind} p" + ", square = x * x" * any("square" in line for line in body),
     ]
     return "\n".join([*head, *body, "    return p"])
 

@@ -9,6 +9,10 @@ cdef inline simd exp_by_upscaling(simd x) noexcept nogil:
     return simd_downscaled(upscaled_exp(x))
 
 
+cdef inline simd quick_exp_by_upscaling(simd x) noexcept nogil:
+    return simd_downscaled(quick_exp(x, bias_for(x, UPSCALE_BITS)))
+
+
 cdef inline simd log_normal_alone(simd x) noexcept nogil:
     return log_normal(x, like(x, 0))
 
@@ -28,6 +32,8 @@ cdef int choose_loop(str name, const simd* x, simd* out, index count) except -1:
         loop(exp_nonpositive[simd], x, out, count)
     elif name == "upscaled_exp":
         loop(exp_by_upscaling[simd], x, out, count)
+    elif name == "quick_exp":
+        loop(quick_exp_by_upscaling[simd], x, out, count)
     elif name == "expm1_nonpositive":
         loop(expm1_nonpositive[simd], x, out, count)
     elif name == "exp_any":

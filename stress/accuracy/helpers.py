@@ -47,6 +47,7 @@ def helpers(dtype: type) -> list[Subject]:
     return [
         helper("exp_nonpositive", "exp", 1, high=0),
         helper("upscaled_exp", "exp", 1, high=0, growth=0.2),
+        helper("quick_exp", "exp", 2, high=0, growth=0.2),
         helper("expm1_nonpositive", "expm1", 1, high=0),
         helper("exp_any", "exp", 1),
         helper("tanh_any", "tanh", 2.5),

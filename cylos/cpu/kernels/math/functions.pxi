@@ -43,29 +43,57 @@ cdef inline simd two_to(simd n) noexcept nogil:
     return from_bits(bits_of(shifted) << mantissa_bits(n))
 
 
-cdef inline simd split_exp(simd x, simd* power, int scale_bits) noexcept nogil:
-    """The m, between -0.3 and 0.42, for which exp(x) = (1 + m) 2^n. Stores 2^(n + scale_bits).
+cdef inline simd reduce_exp(simd x, simd* power, simd bias, bint is_rough) noexcept nogil:
+    """The r, at most log(2) / 2 in size, for which exp(x) = exp(r) 2^n.
 
-    Where that would not be a normal number, it stores 0.
+    It stores the power of 2 whose exponent's bits are n + bias, or 0 where those would be less
+    than 1. A rough result may take log(2) as a single number, and so err by 0.2 |x| eps.
     """
-    cdef simd bias = exponent_bias(x) + like(x, scale_bits), ln2 = like(x, M_LN2)
+    cdef simd ln2 = like(x, M_LN2)
     x = simd_at_least(x, -bias * ln2)
     cdef simd shift = rounding_shift(x) + bias
     cdef simd shifted = x * like(x, M_LOG2E) + shift
     cdef simd n = shifted - shift
     power[0] = from_bits(bits_of(shifted) << mantissa_bits(x))
-    if scale_bits and FUSES_MULTIPLY_ADD:
-        return expm1_near_zero(multiply_add(n, -ln2, x))
-    return expm1_near_zero(less_logs_of_2(x, n))
+    if is_rough and FUSES_MULTIPLY_ADD:
+        return multiply_add(n, -ln2, x)
+    return less_logs_of_2(x, n)
+
+
+cdef inline simd bias_for(simd model, int scale_bits) noexcept nogil:
+    """The exponent's bias that multiplies a result by 2^scale_bits."""
+    return exponent_bias(model) + like(model, scale_bits)
+
+
+cdef inline simd split_exp(simd x, simd* power, int scale_bits) noexcept nogil:
+    """The m, between -0.3 and 0.42, for which exp(x) = (1 + m) 2^n. Stores 2^(n + scale_bits)."""
+    return expm1_near_zero(reduce_exp(x, power, bias_for(x, scale_bits), scale_bits != 0))
+
+
+cdef inline simd join_exp(simd m, simd power) noexcept nogil:
+    # On its own, m * power would be flushed to 0 while it still counted.
+    if FUSES_MULTIPLY_ADD:
+        return multiply_add(m, power, power)
+    return (m + 1) * power
 
 
 cdef inline simd scaled_exp(simd x, int scale_bits) noexcept nogil:
     cdef simd power
     cdef simd m = split_exp(x, &power, scale_bits)
-    # On its own, m * power would be flushed to 0 while it still counted.
-    if FUSES_MULTIPLY_ADD:
-        return multiply_add(m, power, power)
-    return (m + 1) * power
+    return join_exp(m, power)
+
+
+cdef inline simd quick_exp(simd x, simd bias) noexcept nogil:
+    """A rough exp(x) with that bias in its exponent, which must not overflow.
+
+    In float32 it errs by 1 eps more than upscaled_exp, and makes a loop a tenth faster.
+    """
+    cdef simd power
+    cdef simd r = reduce_exp(x, &power, bias, True)
+    if simd is floats:
+        return join_exp((short_exp_remainder(r) * r + 1) * r, power)
+    else:
+        return join_exp(expm1_near_zero(r), power)
 
 
 cdef inline simd exp_nonpositive(simd x) noexcept nogil:

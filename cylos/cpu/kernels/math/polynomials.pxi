@@ -19,6 +19,17 @@ cdef inline simd exp_remainder(simd x) noexcept nogil:
     return p
 
 
+cdef inline floats short_exp_remainder(floats x) noexcept nogil:
+    """As exp_remainder, in fewer steps and registers."""
+    cdef floats p
+    # Adds up to 0.88 eps.
+    p = like(x, 0.008312508)
+    p = p * x + <float>0.04189027
+    p = p * x + <float>0.16667116
+    p = p * x + <float>0.4999923
+    return p
+
+
 cdef inline simd exp_remainder_to_one(simd x) noexcept nogil:
     """(exp(x) - 1 - x) / x^2 for |x| <= 1."""
     cdef simd p, square = x * x

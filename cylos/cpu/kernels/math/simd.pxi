@@ -28,6 +28,7 @@ cdef extern from "simd.h" nogil:
     floats load_once "load_floats"(const floats* address)  # stops a reload for each use
     floats splat "splat_floats"(float x)
     floats like "like_floats"(floats model, double x)
+    floats lane_numbers "numbered_floats"(floats model)  # 0, 1, 2 and so on
     floats_bits bits_of "bits_of_floats"(floats x)
     floats from_bits "floats_from"(floats_bits bits)
     floats where "where_floats"(bint condition, floats a, floats b)
@@ -51,6 +52,7 @@ cdef extern from "simd.h" nogil:
     doubles load_once "load_doubles"(const doubles* address)
     doubles splat "splat_doubles"(double x)
     doubles like "like_doubles"(doubles model, double x)
+    doubles lane_numbers "numbered_doubles"(doubles model)
     doubles_bits bits_of "bits_of_doubles"(doubles x)
     doubles from_bits "doubles_from"(doubles_bits bits)
     doubles where "where_doubles"(bint condition, doubles a, doubles b)

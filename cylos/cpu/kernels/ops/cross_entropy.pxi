@@ -1,27 +1,27 @@
 # Softmax cross-entropy, and the focal loss.
 #
-# A plain call has class ids and no options. For a row of logits x with label y, it computes
+# For a row of logits x with label y, and e = exp(x) up to any common factor, a plain call computes
 #
-#     loss = lse(x) - x[y]           = log1p(other_exps) + (row_max - x[y])
-#     grad = softmax(x) - one_hot(y) = (e, but e[y] - total at the label) / total
+#     loss = lse(x) - x[y]           = log1p(other_exps / e[y])
+#     grad = softmax(x) - one_hot(y) = (e, but -other_exps at the label) / total
 #
-# with e = exp(x - row_max) and total = sum(e) = 1 + other_exps. It goes through these functions:
+# where other_exps sums e over all but the label, and total = other_exps + e[y]. Nothing in these
+# is subtracted, so a confident row keeps its digits. The call goes through these functions:
 #
-#  1. run_cross_entropy_of_ids, at the end of this file, gives the plain steps to run_over_softmax
+#  1. run_cross_entropy_of_ids, at the end of this file, gives its steps to run_over_softmax
 #     (softmax/driver.pxi), which shares the rows among threads. Each thread is then in run_rows.
-#  2. read_batch reads the labels and weights of 64 rows. run_whole_rows takes steps 3 and 4 for one
-#     tile of them after another. A tile is as many rows as fit the L1 cache (rows/tiles.pxi).
-#  3. measure_plain copies the tile into scratch and finds each row's max (read_logits). It takes
-#     out the label's logit (pick_labels), and then replaces the logits by their exponentials while
-#     it sums them (exponentiate).
-#  4. write_plain puts e[y] - total at the label, and stores the tile times scale / total.
-#  5. conclude_entropy finds the 64 losses, and deliver (core/tasks.pxi) adds them up.
+#  2. read_batch reads the labels and weights of 64 rows. take_shortcut (softmax/label_shortcut.pxi)
+#     takes steps 3 to 5 for one tile of them after another. A tile is as many rows as fit the L1
+#     cache (rows/tiles.pxi).
+#  3. The tile's exponentials go to scratch, and give each row its sums and its -log(p[y]). That is
+#     measure_along (softmax/label_shift.pxi) for wide rows, or measure_across (label_strips.pxi).
+#  4. conclude_shortcut applies the weights and options, and finds each row's scale / total.
+#  5. The tile is stored times that, with -other_exps at each label.
+#  6. deliver (core/tasks.pxi) adds up the 64 losses.
 #
-# The first part of this file is that path. Class weights and the focal loss take it too, as factors
-# on each row, and so does softcap, which softmax/logits.pxi applies. The second part is the general
-# case: target probabilities, label smoothing, z_loss, and second derivatives.
-
-from libc.math cimport INFINITY
+# This file has the general case, which takes the driver's steps. It serves target probabilities,
+# z_loss, adjusted logits, split rows and second derivatives. It also does again any row that the
+# shortcut has left, for an overflow or an infinity.
 
 # In general, class j has a coefficient c[j]: its target probability times its weight. In a plain
 # call only the label has one, which is its class weight.
@@ -30,7 +30,7 @@ ctypedef struct EntropyState:
     Column coef_sum  # sum(c)
     Column gap_sum  # sum(c * (row_max - x))
     Column label_logit, has_label  # as pick_labels finds them
-    Column lse_grad  # the loss's derivative by the lse. The plain path does not need it.
+    Column lse_grad  # the loss's derivative by the lse
     DirectionSums direction  # for a Hessian-vector product
 
 
@@ -38,162 +38,8 @@ cdef inline EntropyState* entropy_state(const Visit* visit) noexcept nogil:
     return <EntropyState*>visit.state
 
 
-# ---- The plain path ----
-
-
-cdef void measure_plain(const Job* job, Visit* visit, simd* logits) noexcept nogil:
-    cdef const Tile* tile = &visit.tile
-    cdef EntropyState* state = entropy_state(visit)
-    cdef Softmax* softmax = &state.softmax
-    cdef simd* label_logit = <simd*>&state.label_logit
-    cdef simd* has_label = <simd*>&state.has_label
-    cdef simd coefficient, gap
-    cdef index k
-    read_logits(job, visit, logits, <simd*>&softmax.row_max)
-    shift_infinite_rows(tile, softmax, logits)
-    # Summed with the others, a label's exponential of 1 would round the tiny ones away.
-    # So set the label's logit to -inf, which the sum leaves out, and exponentiate it separately.
-    pick_labels(tile, visit.labels, visit.rows, logits, True, label_logit, has_label)
-    for k in range(row_vectors(tile, logits)):
-        coefficient = simd_times(has_label[k], (<simd*>&visit.rows.label_weight)[k])
-        gap = shift_for((<simd*>&softmax.row_max)[k]) - label_logit[k]
-        (<simd*>&state.coef_sum)[k] = coefficient
-        (<simd*>&state.gap_sum)[k] = simd_times(coefficient, gap)
-        (<simd*>&softmax.masked_exp)[k] = upscaled_exp(-gap)
-    exponentiate(tile, logits, softmax, &visit.traffic, STORES, <simd*>&softmax.other_exps)
-    if visit.is_split and row_job(job).op.writes_early:
-        store_exponentials_early(job, tile, lanes_of(logits))
-
-
-cdef inline simd focal_factor(
-    const Job* job, const EntropyState* state, index k, bint of_gradient, const simd* model
-) noexcept nogil:
-    """What the focal loss multiplies the plain loss by, or else the plain gradient."""
-    cdef simd coef_sum = (<simd*>&state.coef_sum)[k]
-    cdef simd[2] given, factors
-    given[0] = where(equal(coef_sum, 0), 0, (<simd*>&state.gap_sum)[k] / coef_sum)
-    given[0] += log_total_of(&state.softmax, k, model)  # which makes it -log(p[y])
-    given[1] = like(coef_sum, job.options[GAMMA])
-    focal_factors(&given[0], &factors[0])
-    return factors[1] if of_gradient else factors[0]
-
-
-cdef inline void find_plain_factors(const Job* job, Visit* visit, simd* deficits) noexcept nogil:
-    """Find each row's grad_factor, and its label's deficit, total - e[y], upscaled.
-
-    Subtracting e[y] from the total would cancel when p[y] is near 1. (1 - e[y]) + other_exps does
-    not, since the first part is then exactly 0.
-    """
-    cdef const EntropyState* state = entropy_state(visit)
-    cdef const Softmax* softmax = &state.softmax
-    cdef simd* grad_factor = <simd*>&visit.rows.grad_factor
-    cdef simd one = like(grad_factor[0], upscaled(1.0)), factor
-    cdef index k
-    for k in range(row_vectors(&visit.tile, deficits)):
-        deficits[k] = (one - (<simd*>&softmax.masked_exp)[k]) + (<simd*>&softmax.other_exps)[k]
-        factor = (<simd*>&state.coef_sum)[k]
-        if job.options[GAMMA] != 0:
-            factor *= focal_factor(job, state, k, True, deficits)
-        factor /= 1 + other_exps_of(softmax, k, deficits)
-        grad_factor[k] = simd_times(weighted_scale(visit.rows, k, deficits), factor)
-
-
-cdef void write_plain(const Job* job, Visit* visit, simd* exps) noexcept nogil:
-    cdef simd[CHUNK] deficits
-    if visit.is_split:
-        recover_masked_exps(visit, lanes_of(exps))
-        if row_job(job).op.writes_early:
-            write_stored_segment(job, visit, lanes_of(exps))
-            return
-        exponentiate_plain_segment(job, visit, exps)
-    find_plain_factors(job, visit, &deficits[0])
-    # The masked label's exponential is 0, so this leaves e[y] - total there.
-    subtract_at_labels(&visit.tile, visit.labels, visit.rows, exps, &deficits[0])
-    undo_upscaling(&visit.tile, exps, <simd*>&visit.rows.grad_factor)
-    store_input_grad(job, visit, exps)
-
-
-cdef void conclude_entropy(const Job* job, Visit* visit, simd* losses) noexcept nogil:
-    """The general case shares this step."""
-    cdef const EntropyState* state = entropy_state(visit)
-    cdef simd log_total, lse, loss
-    cdef index k
-    if not has(job, VALUE):
-        return
-    for k in range(row_vectors(&visit.tile, losses)):
-        log_total = log_total_of(&state.softmax, k, losses)
-        lse = (<simd*>&state.softmax.row_max)[k] + log_total
-        loss = (<simd*>&state.coef_sum)[k] * log_total + (<simd*>&state.gap_sum)[k]
-        loss += simd_times(like(loss, job.options[Z_LOSS]), lse * lse)
-        if job.options[GAMMA] != 0:
-            loss *= focal_factor(job, state, k, False, losses)
-        losses[k] = weighted(visit.rows, k, loss)
-
-
-# What the plain path adds for rows that are split into segments.
-
-
-cdef void merge_entropy(const Job* job, Visit* visit, const real* model) noexcept nogil:
-    """The general case shares this step."""
-    cdef EntropyState* state = entropy_state(visit)
-    cdef real* coef_sum = <real*>&state.coef_sum
-    cdef real* gap_sum = <real*>&state.gap_sum
-    cdef Sum running = Sum(0, 0)
-    cdef real gap, correction
-    cdef index s
-    if visit.stage == 1:
-        merge_direction(job, visit, &state.direction, model)
-        return
-    merge_softmax(job, visit, &state.softmax, <real>1)
-    add_segments(job, visit, coef_sum)
-    for s in range(row_job(job).tiling.segments):  # each measured its gaps from its own max
-        gap = gap_of_segment(job, visit, s, <real*>&state.softmax.row_max)
-        correction = times(in_segment(job, visit, s, coef_sum), gap)
-        add(&running, in_segment(job, visit, s, gap_sum) + correction)
-    gap_sum[0] = <real>total_of(&running)
-
-
-cdef void recover_masked_exps(Visit* visit, const real* model) noexcept nogil:
-    """Find e[y] for the whole row. Its gap is gap_sum / coef_sum, as no other class is in those."""
-    cdef EntropyState* state = entropy_state(visit)
-    cdef const real* coef_sum = <real*>&state.coef_sum
-    cdef const real* gap_sum = <real*>&state.gap_sum
-    cdef index r
-    for r in range(visit.tile.rows):
-        if coef_sum[r] != 0:
-            (<real*>&state.softmax.masked_exp)[r] = exp_of(-gap_sum[r] / coef_sum[r], UPSCALE_BITS)
-
-
-cdef void write_stored_segment(const Job* job, Visit* visit, real* buffer) noexcept nogil:
-    """Rescale the exponentials that measure_plain left in the output, and add the labels' terms."""
-    cdef const Tile* tile = &visit.tile
-    cdef const real* grad_factor = <real*>&visit.rows.grad_factor
-    cdef int64_t[CHUNK] labels
-    cdef real[CHUNK] deficits, label_grads
-    cdef index r
-    find_plain_factors(job, visit, vectors_of(&deficits[0]))
-    for r in range(tile.rows):
-        label_grads[r] = times(grad_factor[r], -downscaled(deficits[r]))
-        label_grads[r] *= (<real*>&visit.rows.scale_rest)[r]
-        labels[r] = visit.labels[r] if has_class(tile, visit.labels[r]) else NO_LABEL
-    rescale_stored_exponentials(job, visit, &entropy_state(visit).softmax, buffer)
-    write_at_labels(output_of(job), tile.row, tile.rows, labels, &label_grads[0])
-
-
-cdef void exponentiate_plain_segment(const Job* job, Visit* visit, simd* logits) noexcept nogil:
-    """Put in scratch what measure_plain leaves there, but measured from the whole row's max."""
-    cdef EntropyState* state = entropy_state(visit)
-    cdef simd* label_logit = <simd*>&state.label_logit
-    cdef simd* has_label = <simd*>&state.has_label
-    cdef simd[CHUNK] discarded
-    reread_logits(job, visit, &state.softmax, logits)
-    pick_labels(&visit.tile, visit.labels, visit.rows, logits, True, label_logit, has_label)
-    exponentiate(&visit.tile, logits, &state.softmax, &visit.traffic, STORES, &discarded[0])
-
-
-# ---- The general case ----
-#
-# With the coefficients c, which include smoothing, and p = e / total,
+# With the coefficients c, which include smoothing, the words of softmax/statistics.pxi, and
+# p = e / total,
 #
 #     loss       = coef_sum * log1p(other_exps) + gap_sum + z_loss * lse^2
 #     lse_grad   = coef_sum + 2 * z_loss * lse
@@ -226,6 +72,15 @@ cdef inline bint needs_exponentials(const Job* job) noexcept nogil:
     return has(job, INPUT_GRAD) or has(job, VECTOR)
 
 
+cdef inline bint has_options(const Job* job) noexcept nogil:
+    return job.options[LABEL_SMOOTHING] != 0 or job.options[Z_LOSS] != 0 or has(job, HESSIAN)
+
+
+cdef inline bint is_plain(const Job* job) noexcept nogil:
+    """Whether the gradient is a factor times the exponentials, except at the label."""
+    return has_ids(job) and not has_options(job)
+
+
 # Reading a tile.
 
 
@@ -256,7 +111,7 @@ cdef inline bint tiles_share_coefficients(const Job* job) noexcept nogil:
 
 cdef inline void read_tile(const Job* job, Visit* visit, simd* logits, simd* maxima) noexcept nogil:
     """Put the coefficients and the capped logits in scratch, and their rows' max in `maxima`."""
-    if visit.is_first or not tiles_share_coefficients(job):
+    if not is_plain(job) and (visit.is_first or not tiles_share_coefficients(job)):
         load_coefficients(job, visit, lanes_of(scratch_tile(job, visit.task, COEFFICIENTS, logits)))
     read_logits(job, visit, logits, maxima)
     shift_infinite_rows(&visit.tile, &entropy_state(visit).softmax, logits)
@@ -338,7 +193,7 @@ cdef void measure_labels(const Job* job, const Visit* visit, simd* logits) noexc
     cdef simd* has_label = <simd*>&state.has_label
     cdef simd coef_sum, gap, gap_sum
     cdef index k
-    pick_labels(&visit.tile, visit.labels, visit.rows, logits, False, label_logit, has_label)
+    pick_labels(&visit.tile, visit.labels, visit.rows, logits, label_logit, has_label)
     for k in range(row_vectors(&visit.tile, logits)):
         coef_sum = simd_times(has_label[k], label_coefficient(job, visit.rows, k, logits))
         gap = shift_for((<simd*>&state.softmax.row_max)[k]) - label_logit[k]
@@ -356,6 +211,7 @@ cdef void measure_sums(const Job* job, Visit* visit, simd* logits) noexcept nogi
     cdef EntropyState* state = entropy_state(visit)
     cdef Softmax* softmax = &state.softmax
     cdef const simd* coefficients = scratch_tile(job, visit.task, COEFFICIENTS, logits)
+    cdef bint writes_early = visit.is_split and row_job(job).op.writes_early
     cdef int flags = COUNTS_TIES
     read_tile(job, visit, logits, <simd*>&softmax.row_max)
     if has(job, TARGET_GRAD) and not visit.is_split:
@@ -364,9 +220,11 @@ cdef void measure_sums(const Job* job, Visit* visit, simd* logits) noexcept nogi
         measure_soft_targets(tile, logits, coefficients, state)
     if has_ids(job):
         measure_labels(job, visit, logits)
-    if needs_exponentials(job) and not visit.is_split:
+    if needs_exponentials(job) and (writes_early or not visit.is_split):
         flags += STORES
     exponentiate(tile, logits, softmax, &visit.traffic, flags, <simd*>&softmax.other_exps)
+    if writes_early:
+        store_exponentials_early(job, tile, lanes_of(logits))
 
 
 cdef void load_direction(const Job* job, const Visit* visit, simd* direction) noexcept nogil:
@@ -396,8 +254,98 @@ cdef void measure_general(const Job* job, Visit* visit, simd* logits) noexcept n
     measure_direction(&visit.tile, logits, direction, &entropy_state(visit).direction)
 
 
-# Writing. Each derivative by the logits is first found as a *numerator*, which is total times too
-# large. Storing it then applies the row's grad_factor, which is scale / total.
+cdef void merge_entropy(const Job* job, Visit* visit, const real* model) noexcept nogil:
+    cdef EntropyState* state = entropy_state(visit)
+    cdef real* coef_sum = <real*>&state.coef_sum
+    cdef real* gap_sum = <real*>&state.gap_sum
+    cdef Sum running = Sum(0, 0)
+    cdef real gap, correction
+    cdef index s
+    if visit.stage == 1:
+        merge_direction(job, visit, &state.direction, model)
+        return
+    merge_softmax(job, visit, &state.softmax, <real>1)
+    add_segments(job, visit, coef_sum)
+    for s in range(row_job(job).tiling.segments):  # each measured its gaps from its own max
+        gap = gap_of_segment(job, visit, s, <real*>&state.softmax.row_max)
+        correction = times(in_segment(job, visit, s, coef_sum), gap)
+        add(&running, in_segment(job, visit, s, gap_sum) + correction)
+    gap_sum[0] = <real>total_of(&running)
+
+
+cdef inline simd label_gap(const EntropyState* state, index k, const simd* model) noexcept nogil:
+    """In a plain call, no other class is in coef_sum and gap_sum."""
+    cdef simd coef_sum = (<simd*>&state.coef_sum)[k]
+    return where(equal(coef_sum, 0), 0, (<simd*>&state.gap_sum)[k] / coef_sum)
+
+
+cdef void conclude_entropy(const Job* job, Visit* visit, simd* losses) noexcept nogil:
+    cdef const EntropyState* state = entropy_state(visit)
+    cdef simd log_total, lse, loss
+    cdef index k
+    if not has(job, VALUE):
+        return
+    for k in range(row_vectors(&visit.tile, losses)):
+        log_total = log_total_of(&state.softmax, k, losses)
+        lse = (<simd*>&state.softmax.row_max)[k] + log_total
+        loss = (<simd*>&state.coef_sum)[k] * log_total + (<simd*>&state.gap_sum)[k]
+        loss += simd_times(like(loss, job.options[Z_LOSS]), lse * lse)
+        if job.options[GAMMA] != 0:
+            loss *= focal_factor(job, label_gap(state, k, losses) + log_total, False)
+        losses[k] = weighted(visit.rows, k, loss)
+
+
+# Writing a plain gradient, which takes no pass over the tile but the one that stores it.
+
+
+cdef inline void find_plain_factors(const Job* job, Visit* visit, const simd* model) noexcept nogil:
+    cdef const EntropyState* state = entropy_state(visit)
+    cdef simd* grad_factor = <simd*>&visit.rows.grad_factor
+    cdef simd factor, log_loss
+    cdef index k
+    for k in range(row_vectors(&visit.tile, model)):
+        factor = (<simd*>&state.coef_sum)[k]
+        if job.options[GAMMA] != 0:
+            log_loss = label_gap(state, k, model) + log_total_of(&state.softmax, k, model)
+            factor *= focal_factor(job, log_loss, True)
+        factor /= 1 + other_exps_of(&state.softmax, k, model)
+        grad_factor[k] = simd_times(weighted_scale(visit.rows, k, model), factor)
+
+
+cdef void write_plain(const Job* job, Visit* visit, simd* exps) noexcept nogil:
+    """Subtract the total at the label in two parts, since their sum would round other_exps away."""
+    cdef const simd* other_exps = <simd*>&entropy_state(visit).softmax.other_exps
+    cdef simd[CHUNK] ones
+    fill(lanes_of(&ones[0]), CHUNK, upscaled(first_lane(like(exps[0], 1))))
+    find_plain_factors(job, visit, exps)
+    subtract_at_labels(&visit.tile, visit.labels, visit.rows, exps, &ones[0])
+    subtract_at_labels(&visit.tile, visit.labels, visit.rows, exps, other_exps)
+    undo_upscaling(&visit.tile, exps, <simd*>&visit.rows.grad_factor)
+    store_input_grad(job, visit, exps)
+
+
+cdef void write_stored_segment(const Job* job, Visit* visit, real* buffer) noexcept nogil:
+    """Rescale the exponentials that measure_sums left in the output, and add the labels' terms."""
+    cdef const Tile* tile = &visit.tile
+    cdef const EntropyState* state = entropy_state(visit)
+    cdef int64_t[CHUNK] labels
+    cdef real[CHUNK] gaps, label_grads
+    cdef real deficit
+    cdef index k, r
+    find_plain_factors(job, visit, vectors_of(buffer))
+    for k in range(row_vectors(tile, vectors_of(buffer))):
+        vectors_of(&gaps[0])[k] = label_gap(state, k, vectors_of(buffer))
+    for r in range(tile.rows):
+        deficit = (1 - exp_of(-gaps[r], 0)) + downscaled((<real*>&state.softmax.other_exps)[r])
+        label_grads[r] = times((<real*>&visit.rows.grad_factor)[r], -deficit)
+        label_grads[r] *= (<real*>&visit.rows.scale_rest)[r]
+        labels[r] = visit.labels[r] if has_class(tile, visit.labels[r]) else NO_LABEL
+    rescale_stored_exponentials(job, visit, &state.softmax, buffer)
+    write_at_labels(output_of(job), tile.row, tile.rows, labels, &label_grads[0])
+
+
+# Writing any other. Each derivative by the logits is first found as a *numerator*, which is total
+# times too large. Storing it then applies the row's grad_factor, which is scale / total.
 
 
 cdef inline void find_general_factors(
@@ -576,9 +524,14 @@ cdef void write_target_grad(const Job* job, const Visit* visit, simd* grads) noe
 
 
 cdef void write_general(const Job* job, Visit* visit, simd* exps) noexcept nogil:
+    if visit.is_split and row_job(job).op.writes_early:
+        write_stored_segment(job, visit, lanes_of(exps))
+        return
     if visit.is_split:
         reread_tile(job, visit, exps)
-    if has(job, VECTOR):
+    if is_plain(job):
+        write_plain(job, visit, exps)
+    elif has(job, VECTOR):
         write_product(job, visit, exps)
     elif has(job, INPUT_GRAD):
         write_derivatives(job, visit, exps)
@@ -586,22 +539,7 @@ cdef void write_general(const Job* job, Visit* visit, simd* exps) noexcept nogil
         write_target_grad(job, visit, scratch_tile(job, visit.task, COEFFICIENTS, exps))
 
 
-# ---- The entry points ----
-
-
-cdef RowOperator plain_operator(const Job* job) noexcept nogil:
-    return RowOperator(
-        measure=Step(measure_plain[floats], measure_plain[doubles]),
-        merge=ScalarStep(merge_entropy[float], merge_entropy[double]),
-        write=Step(write_plain[floats], write_plain[doubles]),
-        conclude=Step(conclude_entropy[floats], conclude_entropy[doubles]),
-        stages=1,
-        state_size=sizeof(EntropyState),
-        tiles=OWN_TILES,
-        has_labels=True,
-        has_id_lists=False,
-        writes_early=can_write_early(job, INPUT_GRAD),
-    )
+# The entry points.
 
 
 cdef int last_tile(const Job* job) noexcept nogil:
@@ -610,14 +548,15 @@ cdef int last_tile(const Job* job) noexcept nogil:
     return SECOND_ORDER if has(job, HESSIAN) else COEFFICIENTS
 
 
-cdef RowOperator general_operator(const Job* job, bint has_labels) noexcept nogil:
+cdef RowOperator entropy_operator(const Job* job, bint has_labels) noexcept nogil:
     return RowOperator(
         measure=Step(measure_general[floats], measure_general[doubles]),
         merge=ScalarStep(merge_entropy[float], merge_entropy[double]),
         write=Step(write_general[floats], write_general[doubles]),
         conclude=Step(conclude_entropy[floats], conclude_entropy[doubles]),
+        shortcut=NO_SHORTCUT,
         stages=2 if has(job, VECTOR) and job.has_results else 1,
-        state_size=sizeof(EntropyState),
+        state_size=max(sizeof(EntropyState), sizeof(LabelSums)),
         tiles=last_tile(job) + 1,
         has_labels=has_labels,
         has_id_lists=False,
@@ -626,11 +565,13 @@ cdef RowOperator general_operator(const Job* job, bint has_labels) noexcept nogi
 
 
 cdef int run_cross_entropy_of_ids(Job* job) except -1 nogil:
-    cdef bint has_options = job.options[LABEL_SMOOTHING] != 0 or job.options[Z_LOSS] != 0
-    if has_options or has(job, HESSIAN):
-        return run_over_softmax(job, general_operator(job, True))
-    return run_over_softmax(job, plain_operator(job))
+    cdef RowOperator op = entropy_operator(job, True)
+    if not has_options(job):
+        op.tiles, op.writes_early = OWN_TILES, can_write_early(job, INPUT_GRAD)
+    if can_take_shortcut(job):
+        op.shortcut = Step(take_shortcut[floats], take_shortcut[doubles])
+    return run_over_softmax(job, op)
 
 
 cdef int run_cross_entropy_of_probabilities(Job* job) except -1 nogil:
-    return run_over_softmax(job, general_operator(job, False))
+    return run_over_softmax(job, entropy_operator(job, False))

@@ -296,6 +296,7 @@ cdef int run_distillation(Job* job) except -1 nogil:
         merge=ScalarStep(merge_divergence[float], merge_divergence[double]),
         write=Step(write_divergence[floats], write_divergence[doubles]),
         conclude=Step(conclude_divergence[floats], conclude_divergence[doubles]),
+        shortcut=NO_SHORTCUT,
         stages=2,
         state_size=sizeof(DivergenceState),
         tiles=TEACHER_GRAD_TERMS + has(job, TARGET_GRAD),

@@ -15,6 +15,9 @@ cdef bint count_good_labels(const Job* job, Task* task) noexcept nogil:
         start = task.start + block * BLOCK
         count = min(<index>BLOCK, task.stop - start)
         labels = fetch(operand_in(job, TARGET), start, count, &buffer[0])
+        if all_name_classes(ids, labels, count):
+            counted += count
+            continue
         for r in range(count):
             label = checked_label(ids, labels[r])
             counted += label >= 0

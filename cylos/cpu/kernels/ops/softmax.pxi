@@ -77,6 +77,7 @@ cdef RowOperator lse_operator() noexcept nogil:
         merge=ScalarStep(merge_lse[float], merge_lse[double]),
         write=Step(write_log_probabilities[floats], write_log_probabilities[doubles]),
         conclude=Step(conclude_lse[floats], conclude_lse[doubles]),
+        shortcut=NO_SHORTCUT,
         stages=1,
         state_size=sizeof(Softmax),
         tiles=OWN_TILES,

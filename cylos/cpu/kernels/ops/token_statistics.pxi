@@ -325,6 +325,7 @@ cdef int run_token_statistics(Job* job) except -1 nogil:
         merge=ScalarStep(merge_tokens[float], merge_tokens[double]),
         write=Step(write_tokens[floats], write_tokens[doubles]),
         conclude=Step(conclude_tokens[floats], conclude_tokens[doubles]),
+        shortcut=NO_SHORTCUT,
         stages=1,
         state_size=sizeof(TokenState),
         tiles=OWN_TILES,

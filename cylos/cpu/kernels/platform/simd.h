@@ -141,6 +141,7 @@ INLINE void finish_streams(void) {
     INLINE lane *lanes_of_##type(const type *address) { return (lane *)address; }                 \
     INLINE type load_##type(const type *address) { type x = *address; HOLD(x); return x; }        \
     INLINE type like_##type(type model, double x) { return splat_##type((lane)x); }               \
+    INLINE type numbered_##type(type x) { EACH_LANE(x) x[i] = i; return x; }                      \
     INLINE type##_bits bits_of_##type(type x) { return (type##_bits)x; }                          \
     INLINE type type##_from(type##_bits bits) { return (type)bits; }                              \
     INLINE type blend_##type(type##_mask m, type a, type b) { return BLEND(type, kind, m, a, b); }\

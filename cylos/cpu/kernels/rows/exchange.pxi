@@ -83,22 +83,29 @@ cdef inline void start_loading(Exchange* exchange, index row, real* buffer) noex
     exchange.incoming = Transfer(locate(exchange.input, row, 1).data, buffer, bursts)
 
 
+cdef inline void read_vectors(
+    const Layout* layout, const char* array, index count, simd* into
+) noexcept nogil:
+    """Read from an operand that can_exchange allows."""
+    cdef index width = width_of(lanes_of(into)), k
+    if simd is doubles or layout.itemsize != 2:
+        for k in range(count):
+            into[k] = load_once(<const simd*>array + k)
+    elif layout.dtype == FLOAT16:
+        decode_all(<const float16*>array, count * width, lanes_of(into))
+    else:
+        decode_all(<const bfloat16*>array, count * width, lanes_of(into))
+
+
 cdef inline simd load_burst(Exchange* exchange, simd running_max) noexcept nogil:
     """Return each lane's max so far."""
     cdef const Layout* layout = exchange.input.layout
     cdef simd* values = <simd*>exchange.incoming.buffer
     cdef char* array = exchange.incoming.array
-    cdef index count = BURST * width_of(lanes_of(values))
-    exchange.incoming = Transfer(
-        array + count * layout.itemsize, values + BURST, exchange.incoming.bursts - 1
-    )
-    if simd is floats and layout.itemsize == 2:
-        if layout.dtype == FLOAT16:
-            decode_all(<const float16*>array, count, lanes_of(values))
-        else:
-            decode_all(<const bfloat16*>array, count, lanes_of(values))
-        return simd_at_least(running_max, max_of_vectors(values, BURST, 1))
-    return simd_at_least(running_max, copy_burst(<const simd*>array, values))
+    cdef index size = BURST * width_of(lanes_of(values)) * layout.itemsize
+    exchange.incoming = Transfer(array + size, values + BURST, exchange.incoming.bursts - 1)
+    read_vectors(layout, array, BURST, values)
+    return simd_at_least(running_max, max_of_vectors(values, BURST, 1))
 
 
 cdef inline simd exchange_bursts(Exchange* exchange, simd running_max) noexcept nogil:

@@ -47,6 +47,18 @@ cdef inline int64_t checked_label(Ids ids, int64_t given) noexcept nogil:
     return ids.special_means if given == ids.special else label
 
 
+cdef inline bint all_name_classes(Ids ids, const int64_t* given, index count) noexcept nogil:
+    """A quick test for the usual case, in which no id is ignored or bad.
+
+    An id that is out of range makes either itself or its distance from the last class negative.
+    """
+    cdef uint64_t signs = 0
+    cdef index r
+    for r in range(count):
+        signs |= <uint64_t>given[r] | (ids.classes - 1 - <uint64_t>given[r])
+    return signs >> 63 == 0 and <uint64_t>ids.special >= ids.classes
+
+
 cdef inline void read_row_weights(
     const Job* job, index start, index count, Rows* rows, bint is_first, const real* model
 ) noexcept nogil:
@@ -98,6 +110,11 @@ cdef void read_labels(
     # Labels become addresses. Left to itself, the compiler reads the caller's array again after
     # the check, by when another thread may have changed it.
     keep_stores(labels)
+    if count == CHUNK and ids.classes <= INT32_MAX and not has(job, SAMPLE_WEIGHT):
+        if all_name_classes(ids, labels, CHUNK):
+            for r in range(CHUNK):
+                label_as_real[r] = <int>labels[r]
+            return
     for r in range(CHUNK):
         labels[r] = checked_label(ids, labels[r])
         faults |= labels[r] == BAD_LABEL

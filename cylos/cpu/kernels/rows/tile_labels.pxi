@@ -35,58 +35,49 @@ cdef inline void pick_labels(
     const Tile* tile,
     const int64_t* labels,
     const Rows* rows,
-    simd* values,
-    bint masks,
+    const simd* values,
     simd* picked,
     simd* has_label,
 ) noexcept nogil:
-    """Copy each row's value at its label to `picked`. With `masks`, leave -inf in its place.
+    """Copy each row's value at its label to `picked`.
 
     `has_label` gets 1 for each row whose label is in the tile. The others get 0, and pick -inf.
     """
-    cdef Strips strips = strips_of(tile, values)
-    cdef simd minus_infinity = like(values[0], -INFINITY), label, here, found, x
-    cdef index r, strip, k, at
+    cdef index per_chunk = vectors_for(CHUNK, lanes_of(values)), r, _class, k
+    cdef const simd* label = <simd*>&rows.label_as_real
+    cdef simd here = like(values[0], 0)
+    cdef simd[CHUNK] found
     if not compares_classes(tile):
         for r in range(tile.rows):
             lanes_of(picked)[r] = -INFINITY
             lanes_of(has_label)[r] = has_class(tile, labels[r])
             if has_class(tile, labels[r]):
-                at = place_of_label(tile, labels[r], r)
-                lanes_of(picked)[r] = lanes_of(values)[at]
-                if masks:
-                    lanes_of(values)[at] = -INFINITY
+                lanes_of(picked)[r] = lanes_of(values)[place_of_label(tile, labels[r], r)]
         return
-    for strip in range(strips.count):
-        label = (<simd*>&rows.label_as_real)[strip]
-        here, found = like(label, 0), minus_infinity
-        for k in range(strips.length):
-            at = strip + k * strips.stride
-            x = load_once(values + at)
-            found = where(equal(label, here), x, found)
-            if masks:
-                values[at] = where(equal(label, here), minus_infinity, x)
-            here += 1
-        picked[strip] = found
-        has_label[strip] = where(greater_equal(label, 0) & less(label, here), like(label, 1), 0)
+    for k in range(per_chunk):
+        found[k] = like(here, -INFINITY)
+    for _class in range(tile.classes):
+        for k in range(per_chunk):
+            found[k] = where(equal(label[k], here), values[k], found[k])
+        values, here = values + per_chunk, here + 1
+    for k in range(per_chunk):
+        picked[k] = found[k]
+        has_label[k] = where(greater_equal(label[k], 0) & less(label[k], here), like(here, 1), 0)
 
 
 cdef void subtract_at_labels(
     const Tile* tile, const int64_t* labels, const Rows* rows, simd* values, const simd* amounts
 ) noexcept nogil:
     """Subtract each row's amount from its value at its label, if that is in the tile."""
-    cdef Strips strips = strips_of(tile, values)
-    cdef simd label, here, amount
-    cdef index r, strip, k, at
+    cdef index per_chunk = vectors_for(CHUNK, lanes_of(values)), r, _class, k
+    cdef const simd* label = <simd*>&rows.label_as_real
+    cdef simd here = like(values[0], 0)
     if not compares_classes(tile):
         for r in range(tile.rows):
             if has_class(tile, labels[r]):
                 lanes_of(values)[place_of_label(tile, labels[r], r)] -= lanes_of(amounts)[r]
         return
-    for strip in range(strips.count):
-        label, amount = (<simd*>&rows.label_as_real)[strip], amounts[strip]
-        here = like(label, 0)
-        for k in range(strips.length):
-            at = strip + k * strips.stride
-            values[at] -= where(equal(label, here), amount, 0)
-            here += 1
+    for _class in range(tile.classes):
+        for k in range(per_chunk):
+            values[k] -= where(equal(label[k], here), amounts[k], 0)
+        values, here = values + per_chunk, here + 1

@@ -17,21 +17,26 @@ cdef void copy_out_across(const Operand* operand, const Tile* part, real* buffer
         row += patch.length
 
 
-# Each x is stored as x * first, or else as (x - first) - second. Each row has its own of those two.
+# Each x is stored as x * first - second, or else as (x - first) - second. Each row has its own of
+# those two. A factor of 0 cancels even an infinity or a NaN.
 ctypedef struct Epilogue:
     const void* first
     const void* second
     bint subtracts
 
+cdef double[COLUMN_LENGTH] ZEROS  # for an epilogue that only multiplies, in either type
+
 
 cdef inline simd apply_epilogue(simd x, simd first, simd second, bint subtracts) noexcept nogil:
-    return (x - first) - second if subtracts else simd_times(first, x)
+    if subtracts:
+        return (x - first) - second
+    return where(equal(first, 0), 0, first * x - second)
 
 
 cdef inline void store_vectors(
     simd a, simd b, bint subtracts, const simd* values, index count, simd* into, bint streams
 ) noexcept nogil:
-    cdef index k
+    cdef index turn, i, k
     if subtracts:
         for k in range(count):
             store_or_stream(into + k, apply_epilogue(values[k], a, b, True), streams)
@@ -39,8 +44,13 @@ cdef inline void store_vectors(
         for k in range(count):
             store_or_stream(into + k, like(a, 0), streams)
     else:
-        for k in range(count):
-            store_or_stream(into + k, a * values[k], streams)
+        # This is unrolled, since counting would take as long as a single vector's arithmetic.
+        for turn in range(count // INTERLEAVED):
+            for i in range(INTERLEAVED):
+                k = turn * INTERLEAVED + i
+                store_or_stream(into + k, a * values[k] - b, streams)
+        for k in range(count - count % INTERLEAVED, count):
+            store_or_stream(into + k, a * values[k] - b, streams)
 
 
 cdef inline void store_in_row(
@@ -61,7 +71,10 @@ cdef inline void store_dense_row(
     cdef index count = (classes - head) // width, last = classes - width
     if head != 0:
         store_in_row(row, epilogue, values, 1, into, False)
-    store_in_row(row, epilogue, values + head, count, into + head, streams)
+    if streams:
+        store_in_row(row, epilogue, values + head, count, into + head, True)
+    else:
+        store_in_row(row, epilogue, values + head, count, into + head, False)
     if head + count * width < classes:
         store_in_row(row, epilogue, values + last, 1, into + last, False)
 
@@ -148,7 +161,23 @@ cdef inline void store_scaled(
     const Operand* operand, const Tile* tile, const real* values, const real* factors
 ) noexcept nogil:
     """Write the tile, each row times its factor. A zero factor gives zeros."""
-    store_tile(operand, tile, Epilogue(factors, factors, False), values)
+    store_tile(operand, tile, Epilogue(factors, &ZEROS[0], False), values)
+
+
+cdef inline void store_unchanged(
+    const Operand* operand, const Tile* tile, real* values
+) noexcept nogil:
+    """Write a tile across rows as it is."""
+    cdef real[CHUNK] ones
+    cdef index block, pitch
+    cdef Tile part
+    if chunks_in_place(operand, tile, &pitch, values) != NULL:  # Only that way can stream them.
+        fill(&ones[0], CHUNK, <real>1)
+        store_scaled(operand, tile, values, &ones[0])
+        return
+    for block in range(ceil_div(tile.chunks, BLOCK_CHUNKS)):
+        part = part_of(tile, block * BLOCK_CHUNKS)
+        copy_out_across(operand, &part, values + block * BLOCK)
 
 
 cdef void multiply_rows(const Tile* tile, simd* values, const simd* factors) noexcept nogil:
@@ -177,7 +206,7 @@ cdef inline Epilogue derivative_epilogue(
     if has_rests:
         multiply_rows(tile, vectors_of(values), vectors_of(factors))
         factors = rests
-    return Epilogue(factors, factors, False)
+    return Epilogue(factors, &ZEROS[0], False)
 
 
 cdef void store_derivatives(

@@ -9,7 +9,7 @@ cdef enum:
     # The exchange cannot overlap a task's first load or its last store with any arithmetic. So
     # tasks are made up to this many times longer, while that leaves enough for many threads.
     MOST_LENGTHENING = 8
-    ENOUGH_TASKS = 32
+    ENOUGH_TASKS = 64
 
 
 cdef inline bint has_long_rows(const Job* job) noexcept nogil:
@@ -73,26 +73,59 @@ cdef void run_whole_rows(const Job* job, Visit* visit, const real* model) noexce
         skip_rows(visit, tile.rows, model)
 
 
+cdef inline bint has_shortcut(const Job* job) noexcept nogil:
+    return row_job(job).op.shortcut.of_floats != NULL
+
+
+cdef void run_left_rows(const Job* job, const Visit* batch, real* values) noexcept nogil:
+    """Take each run of the rows that the shortcut has left as a batch of its own."""
+    cdef real[CHUNK] found
+    cdef index first = 0, stop, r
+    cdef Visit visit
+    cdef Tile rows
+    while first < batch.tile.rows:
+        stop = first
+        while stop < batch.tile.rows and (batch.left_rows >> stop) & 1:
+            stop += 1
+        if stop > first:
+            rows = Tile(True, batch.tile.row + first, stop - first, 0, 0, 0)
+            visit = first_visit(job, batch.task)
+            start_batch(&visit, rows, batch.labels)
+            skip_rows(&visit, first, values)
+            run_whole_rows(job, &visit, values)
+            start_batch(&visit, rows, batch.labels)
+            skip_rows(&visit, first, values)
+            take_step(row_job(job).op.conclude, job, &visit, vectors_of(&found[0]))
+            for r in range(first, stop if has(job, VALUE) else first):
+                values[r] = found[r - first]
+        first = stop + 1
+
+
 cdef void run_rows(const Job* job, Task* task, const real* model) noexcept nogil:
     """Take the task's rows whole, or else merge their segments. Then deliver their values."""
     cdef const RowJob* shared = row_job(job)
     cdef int64_t[CHUNK] labels
-    cdef real[CHUNK] values
+    cdef real[COLUMN_LENGTH] values
     cdef Tile batch = Tile(True, task.start, 0, 0, 0, 0)
     cdef Visit visit = first_visit(job, task)
+    cdef bint concludes = not visit.is_split or shared.stage == shared.op.stages - 1
     visit.traffic.exchange = exchange_for(job, model)
     while batch.row < task.stop:
         batch.rows = min(<index>CHUNK, task.stop - batch.row)
         read_batch(job, &visit, batch, labels, batch.row == task.start, model)
         if visit.is_split:
             merge_rows(job, &visit, model)
+        elif has_shortcut(job):
+            take_step(shared.op.shortcut, job, &visit, vectors_of(&values[0]))
         elif job.has_results or not shared.op.has_labels:  # validating ids reads no logits
             run_whole_rows(job, &visit, model)
-        if not visit.is_split or shared.stage == shared.op.stages - 1:
-            start_batch(&visit, batch, labels)
+        start_batch(&visit, batch, labels)
+        if has_shortcut(job) and visit.left_rows:
+            run_left_rows(job, &visit, &values[0])
+        elif concludes and not has_shortcut(job):
             take_step(shared.op.conclude, job, &visit, vectors_of(&values[0]))
-            if has(job, VALUE):
-                deliver(job, task, batch.row, batch.rows, &values[0])
+        if concludes and has(job, VALUE):
+            deliver(job, task, batch.row, batch.rows, &values[0])
         batch.row += batch.rows
     finish_storing(&visit.traffic.exchange, vectors_of(<real*>task.scratch))
 

@@ -1,10 +1,9 @@
 # The loop that exponentiates a tile and finds each row's other_exps. Most of the time goes here,
 # so this loop also prefetches, and moves the neighbouring rows to and from memory.
 #
-# other_exps must leave out the max's own 1, and subtracting 1 from a finished sum is too late. The
-# general way, COUNTS_TIES, sums the exponentials that equal 1 apart from the rest, which costs a
-# comparison for each vector. Plain cross-entropy needs those digits only if the max is at the
-# label. So it masks the label's logit beforehand, and gives that one exponential as masked_exp.
+# other_exps must leave out the max's own 1, and subtracting 1 from a finished sum is too late. So
+# COUNTS_TIES sums the exponentials that equal 1 apart from the rest, which costs a comparison for
+# each vector. An operator that needs only the total can do without.
 #
 # The loop takes INTERLEAVED adjacent vectors at a time. Along rows they all belong to one strip,
 # and across rows each belongs to another.
@@ -22,7 +21,7 @@ cdef enum Walk:
 # The loop's flags. They must be constants, so that each inlined copy has only the code it needs.
 cdef enum:
     STORES = 1  # replace each logit by its exponential
-    COUNTS_TIES = 2  # see above. Without it, masked_exp is added to the sum.
+    COUNTS_TIES = 2  # see above
     TEMPERS = 4  # multiply each gap by the inverse temperature
     WEIGHS_GAPS = 8  # also sum e * gap
 
@@ -83,7 +82,7 @@ cdef inline void sum_exponentials(
     cdef Strips strips = strips_of(tile, logits)
     cdef Exchange exchange = traffic.exchange  # a copy, which the loop's stores cannot alias
     cdef Lookahead[3] ahead
-    cdef index arrays = 3 if flags & COUNTS_TIES else 2  # class ids leave no target to prefetch
+    cdef index arrays = 3 if flags & COUNTS_TIES else 2  # softmax has no target to prefetch
     cdef bint across = walk == ACROSS
     cdef index together = INTERLEAVED if across else 1  # strips
     cdef index pitch = vectors_for(CHUNK, lanes_of(logits)) if across else INTERLEAVED
@@ -123,9 +122,7 @@ cdef inline void sum_exponentials(
             if flags & WEIGHS_GAPS:
                 total[INTERLEAVED + i] += carry[INTERLEAVED + i]
                 store_sums(tile, weighted_gaps, strip + i, total[INTERLEAVED + i])
-            if not flags & COUNTS_TIES:
-                apart[i] = of_strip(tile, <simd*>&softmax.masked_exp, strip + i)
-            elif not across:
+            if flags & COUNTS_TIES and not across:
                 apart[i] = splat(sum_of_lanes(apart[i]))
             total[i] += carry[i]
             if across:

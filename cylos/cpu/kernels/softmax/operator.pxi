@@ -10,6 +10,9 @@
 #
 # A row that is split has each segment measured as if it were a whole row. Then `merge` finds the
 # row's state from its segments' states, and `write` must read each segment again.
+#
+# An operator may also have a *shortcut*, which is tried first on each batch of whole rows. It finds
+# the results of all the rows that it can, and only the rest take the steps above.
 
 from libc.math cimport NAN
 
@@ -26,11 +29,14 @@ ctypedef struct Visit:
     bint is_loaded  # whether the exchange has read its logits already
     bint is_first  # of the tiles that the task measures
     Traffic traffic
+    uint64_t left_rows  # a bit for each of the batch's rows that the shortcut has not done
 
 # A struct cannot point to a fused function, so a step lists its two specialisations.
 ctypedef struct Step:
     void (*of_floats)(const Job*, Visit*, floats*) noexcept nogil
     void (*of_doubles)(const Job*, Visit*, doubles*) noexcept nogil
+
+cdef Step NO_SHORTCUT = Step(NULL, NULL)
 
 ctypedef struct ScalarStep:
     void (*of_floats)(const Job*, Visit*, const float*) noexcept nogil
@@ -41,6 +47,7 @@ ctypedef struct RowOperator:
     ScalarStep merge  # (job, visit, model), for one row
     Step write  # (job, visit, logits)
     Step conclude  # (job, visit, values)
+    Step shortcut  # (job, visit, values), or NO_SHORTCUT
     int stages
     size_t state_size
     int tiles  # how many buffers it needs in scratch, counting LOGITS and SPARE

@@ -19,7 +19,6 @@ cdef enum:
 ctypedef struct Softmax:
     Column row_max
     Column other_exps  # upscaled
-    Column masked_exp  # upscaled. It stands in for a logit that was masked: see exponentials.pxi.
 
 
 cdef inline simd inverse_temperature(const Job* job, simd model) noexcept nogil:
