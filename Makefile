@@ -9,7 +9,7 @@ LEVEL ?= $(shell $(BIN)/python -c "from cylos.cpu._backend import SIMD_LEVEL as 
 MODULES ?= _formulas
 STRESSES := stress-peers stress-load stress-accuracy stress-toolchains
 STRESSES += stress-wine stress-installs stress-floors stress-newest
-COMPARISONS := steps interrupts linear autograd drop_ins segmentation language_models
+COMPARISONS := steps interrupts linear autograd drop_ins segmentation language_models threads
 RECORDED := --rounds 3 --json benchmarks/results.json
 
 .PHONY: build tools quick generated demo test test-peers test-cuda stress $(STRESSES)
