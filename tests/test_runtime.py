@@ -53,6 +53,17 @@ def test_partial_sums_have_the_same_bits_at_any_thread_count(entry, rng, set_thr
     assert all(result == results[0] for result in results)
 
 
+def test_rows_with_bad_labels_have_the_same_bits_at_any_thread_count(rng, set_threads):
+    logits, labels = rng.standard_normal((4000, 100), np.float32), rng.integers(100, size=4000)
+    labels[::7], logits[::5, 3], logits[::11, 3] = 100, -np.nan, np.nan
+    results = []
+    for threads in 1, 2, 3:
+        set_threads(threads)
+        pair = cylos.cross_entropy.value_and_grad(logits, labels, reduction="none", check=False)
+        results.append([array.tobytes() for array in pair])
+    assert all(result == results[0] for result in results)
+
+
 def test_the_callers_floating_point_mode_is_restored():
     cylos.binary_cross_entropy_with_logits(np.full(100_000, 90, np.float32), np.ones(100_000))
     assert (np.float32(1e-38) / 4).view(np.uint32) > 0

@@ -87,7 +87,7 @@ class _Line(NamedTuple):
     computed: int | None
     read: tuple[int, ...] = ()
     loaded: int | None = None  # into the accumulator, beforehand
-    term: int | None = None  # that its result is
+    term: int | None = None  # in whose place its result is stored
 
 
 def bytecode_for(plan: Plan) -> Bytecode | None:

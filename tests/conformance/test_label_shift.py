@@ -79,3 +79,22 @@ def test_the_focal_loss_of_a_trailing_label(backend, rng, classes, lag):
     logits, labels = trailing_labels(rng, np.linspace(-lag, lag, 150), classes)
     keywords = {"gamma": 1.5, "weight": rng.random(classes), "reduction": "none"}
     check_all_methods(backend.softmax_focal_loss, logits.astype(np.float32), labels, **keywords)
+
+
+@by_classes
+def test_a_class_weight_of_zero_does_not_hide_a_nan(backend, rng, classes):
+    logits, weight = rng.standard_normal((2, classes)), np.arange(classes, dtype=float)
+    logits[0, 1] = np.nan
+    value, grad = backend.cross_entropy.value_and_grad(
+        logits, np.arange(2), weight=weight, reduction="none"
+    )
+    assert np.isnan([value[0], *grad[0]]).all()
+    assert np.isfinite([value[1], *grad[1]]).all()
+
+
+@by_classes
+def test_an_infinite_scale_gives_a_smoothed_gradient_its_signs(backend, classes):
+    logits = np.eye(1, classes, dtype=np.float32)
+    keywords = {"label_smoothing": 0.1, "grad_output": np.inf, "reduction": "sum"}
+    grad = backend.cross_entropy.grad(logits, np.zeros(1, int), **keywords)
+    np.testing.assert_array_equal(grad, np.where(logits, -np.inf, np.inf))

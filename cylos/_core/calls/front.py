@@ -70,7 +70,7 @@ def run(operator: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any
 def result_of(call: Call, may_overwrite: Collection[str]) -> Array:
     """Run any planner's call whose one result is named "result", as `execute` does.
 
-    Its function has read the arguments already, so a replay spares it only what comes after that.
+    The caller has checked and converted its arguments in Python. Compiled code does the rest.
     """
     arrays, outs = (*call.arrays.values(),), {"out": call.outs.get("result")}
     if (plain := cpu._kernels.read_call(call.planner, "", frozenset(), arrays, outs)) is not None:

@@ -11,7 +11,7 @@ cdef enum:
 
 
 cdef inline index accumulator_size() noexcept nogil:
-    """Its vectors share the cost of each dispatch. With over half of the registers, they spill."""
+    """More vectors spread a dispatch's cost further, but spill beyond half of the registers."""
     return ACCUMULATOR_SIZE if VECTOR_BYTES == 64 else ACCUMULATOR_SIZE // 2
 
 

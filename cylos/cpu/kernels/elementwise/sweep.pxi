@@ -154,7 +154,8 @@ cdef inline void specialise(
     """Call sweep with constants, so that each inlined copy loses the code it has no use for."""
     cdef bint has_losses = block.results[LOSS_TERM] != NULL
     cdef bint takes_parts = has_parts and block.sums and block.weights == NULL
-    cdef int grads = 0, done = 0b001, i
+    cdef int grads = 0, i
+    cdef int done = 0b001  # the gradients that the first loop finds, if they are wanted
     for i in range(max(arguments, 1)):
         grads |= (block.results[GRAD_TERMS + i] != NULL) << i
     if block.results[HESSIAN_TERM] != NULL:

@@ -51,29 +51,30 @@ cdef inline bint needs_weights(const Job* job, const Block* block) noexcept nogi
 cdef inline index start_run(
     const Job* job, index start, index count, real* scratch, Block* run, double* common
 ) noexcept nogil:
-    """Give `run` the weights of as many of the next elements as is convenient, and return that.
+    """Give `run` the weights of its first elements, and return how many those are.
 
-    If they share one weight, as a long sample's do, it goes into the scale and into `common`.
+    Contiguous weights are read where they lie. One weight that many elements share, as a long
+    sample's do, goes into the scale, and into `common` for the total. Any others are copied.
     """
     cdef const Operand* weights = operand_in(job, WEIGHT if has(job, WEIGHT) else SAMPLE_WEIGHT)
     cdef bint stores_losses = run.results[LOSS_TERM] != NULL and not run.sums
     cdef Lookahead* ahead = &run.ahead[AHEAD_WEIGHTS]
-    cdef index size = min(count, <index>LONG_BLOCK)
+    cdef index size = min(count, <index>LONG_BLOCK), whole
     cdef Patch patch
     cdef real weight
     common[0] = 1
     if has(job, WEIGHT) != has(job, SAMPLE_WEIGHT) and weights.layout.shape[0] >= 2 * LONG_RUN:
         patch = locate(weights, start, count)
-        count = patch.length - patch.length % CHUNK
-        if count and patch.stride == sizeof(real) and holds(weights, scratch):
+        whole = patch.length - patch.length % CHUNK
+        if whole and patch.stride == sizeof(real) and holds(weights, scratch):
             run.weights, ahead[0] = patch.data, lookahead_at(<real*>patch.data + LEAD, VECTOR_BYTES)
-            return count
-        if count and patch.stride == 0 and run.scales == NULL and not stores_losses:
+            return whole
+        if whole and patch.stride == 0 and run.scales == NULL and not stores_losses:
             weight = <real>item_of(weights, start)
             if weight * <real>run.scale != 0:
                 run.weights, run.scale, common[0] = NULL, weight * <real>run.scale, weight
-                return count
-        size = min(size, count or CHUNK)  # The chunk where two runs meet is copied by itself.
+                return whole
+        size = min(size, whole or CHUNK)  # The chunk where two runs meet is copied by itself.
     run.weights, ahead[0] = fetch_weights(job, start, size, scratch), no_lookahead(run)
     if has(job, WEIGHT):
         ahead[0] = lookahead_for(weights, start + size)

@@ -46,8 +46,9 @@ cdef inline simd two_to(simd n) noexcept nogil:
 cdef inline simd reduce_exp(simd x, simd* power, simd bias, bint is_rough) noexcept nogil:
     """The r, at most log(2) / 2 in size, for which exp(x) = exp(r) 2^n.
 
-    It stores the power of 2 whose exponent's bits are n + bias, or 0 where those would be less
-    than 1. A rough result may take log(2) as a single number, and so err by 0.2 |x| eps.
+    It stores 2^n in `power`, but with `bias` in place of the type's own exponent bias, which scales
+    it. What would be subnormal is 0. A rough r may take log(2) as a single number rather than as
+    two, and so err by 0.2 |x| eps.
     """
     cdef simd ln2 = like(x, M_LN2)
     x = simd_at_least(x, -bias * ln2)

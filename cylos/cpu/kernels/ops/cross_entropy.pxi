@@ -21,7 +21,7 @@
 #
 # This file has the general case, which takes the driver's steps. It serves target probabilities,
 # z_loss, adjusted logits, split rows and second derivatives. It also does again any row that the
-# shortcut has left, for an overflow or an infinity.
+# shortcut could not do, for an overflow or an infinity.
 
 # In general, class j has a coefficient c[j]: its target probability times its weight. In a plain
 # call only the label has one, which is its class weight.

@@ -86,7 +86,7 @@ cdef inline void start_loading(Exchange* exchange, index row, real* buffer) noex
 cdef inline void read_vectors(
     const Layout* layout, const char* array, index count, simd* into
 ) noexcept nogil:
-    """Read from an operand that can_exchange allows."""
+    """Read contiguous items, which have the computing type or a half type."""
     cdef index width = width_of(lanes_of(into)), k
     if simd is doubles or layout.itemsize != 2:
         for k in range(count):

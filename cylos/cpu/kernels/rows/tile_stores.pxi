@@ -171,7 +171,7 @@ cdef inline void store_unchanged(
     cdef real[CHUNK] ones
     cdef index block, pitch
     cdef Tile part
-    if chunks_in_place(operand, tile, &pitch, values) != NULL:  # Only that way can stream them.
+    if chunks_in_place(operand, tile, &pitch, values) != NULL:  # store_tile can stream those.
         fill(&ones[0], CHUNK, <real>1)
         store_scaled(operand, tile, values, &ones[0])
         return

@@ -77,15 +77,15 @@ cdef inline bint has_shortcut(const Job* job) noexcept nogil:
     return row_job(job).op.shortcut.of_floats != NULL
 
 
-cdef void run_left_rows(const Job* job, const Visit* batch, real* values) noexcept nogil:
-    """Take each run of the rows that the shortcut has left as a batch of its own."""
+cdef void redo_rows(const Job* job, const Visit* batch, real* values) noexcept nogil:
+    """Take each run of the rows that the shortcut could not do as a batch of its own."""
     cdef real[CHUNK] found
     cdef index first = 0, stop, r
     cdef Visit visit
     cdef Tile rows
     while first < batch.tile.rows:
         stop = first
-        while stop < batch.tile.rows and (batch.left_rows >> stop) & 1:
+        while stop < batch.tile.rows and (batch.rows_to_redo >> stop) & 1:
             stop += 1
         if stop > first:
             rows = Tile(True, batch.tile.row + first, stop - first, 0, 0, 0)
@@ -93,6 +93,7 @@ cdef void run_left_rows(const Job* job, const Visit* batch, real* values) noexce
             start_batch(&visit, rows, batch.labels)
             skip_rows(&visit, first, values)
             run_whole_rows(job, &visit, values)
+            # That has moved the visit past the run, and conclude starts from its first row again.
             start_batch(&visit, rows, batch.labels)
             skip_rows(&visit, first, values)
             take_step(row_job(job).op.conclude, job, &visit, vectors_of(&found[0]))
@@ -120,8 +121,8 @@ cdef void run_rows(const Job* job, Task* task, const real* model) noexcept nogil
         elif job.has_results or not shared.op.has_labels:  # validating ids reads no logits
             run_whole_rows(job, &visit, model)
         start_batch(&visit, batch, labels)
-        if has_shortcut(job) and visit.left_rows:
-            run_left_rows(job, &visit, &values[0])
+        if has_shortcut(job) and visit.rows_to_redo:
+            redo_rows(job, &visit, &values[0])
         elif concludes and not has_shortcut(job):
             take_step(shared.op.conclude, job, &visit, vectors_of(&values[0]))
         if concludes and has(job, VALUE):

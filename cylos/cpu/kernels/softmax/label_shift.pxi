@@ -2,16 +2,21 @@
 #
 # That needs no pass for the max. A row is read once, where it lies, by the loop that finds
 #
-#     e[j] = exp(x[j]) / 2^k,    for the whole k that makes the label's e[y] about 1, upscaled.
+#     e[j] = exp(x[j]) / 2^k,    for the whole k that makes the label's e[y] about 2^32.
 #
+# That 2^32 keeps small terms from underflowing, as statistics.pxi explains.
 # Subtracting x[y] would round the logits near the max by as many eps as the label lies below them.
 # Dividing by 2^k only changes the result's exponent, and rounds nothing.
 #
 # The max is at least x[y], so nothing underflows that would have counted when measured from there.
-# But a class that leads the label by over 50 may overflow, and its row is left to the driver.
+# But float32 then has room only for classes that are up to about e^50 times as likely as the label,
+# with the gradient's scale. The general case redoes any other row.
+
+from libc.math cimport NAN
 
 cdef enum:
-    MODERATE_LOGIT = 200  # A larger one has too many multiples of log(2) to subtract exactly.
+    # exp subtracts a multiple of log(2) from each logit. For larger ones, that product is rounded.
+    MODERATE_LOGIT = 200
     SHIFTED_LEAD = 4096  # bytes, by which prefetches run ahead along a row
 
 
@@ -29,14 +34,14 @@ cdef inline simd shifted_exp(simd x, simd bias) noexcept nogil:
 
 
 cdef inline void exponentiate_vectors(
-    const Layout* layout, const char* array, simd label_logit, simd* exps, simd* leads
+    const Layout* layout, const char* array, simd label_logit, simd* exps, simd* margins
 ) noexcept nogil:
-    """Take INTERLEAVED vectors. Unless `leads` is NULL, it gets x[y] - x."""
+    """Take INTERLEAVED vectors. Unless `margins` is NULL, it gets x[y] - x."""
     cdef simd[INTERLEAVED] x, e
     cdef index i
     read_vectors(layout, array, INTERLEAVED, &x[0])
-    for i in range(INTERLEAVED if leads != NULL else 0):
-        leads[i] = label_logit - x[i]
+    for i in range(INTERLEAVED if margins != NULL else 0):
+        margins[i] = label_logit - x[i]
     for i in range(INTERLEAVED):
         e[i] = shifted_exp(x[i], bias_at(label_logit))
     for i in range(INTERLEAVED):
@@ -73,11 +78,11 @@ cdef inline void exponentiate_row(
     index label,
     Traffic* traffic,
     bint is_simple,
-    bint sums_leads,
+    bint sums_margins,
     real* exps,
     LabelSums* sums,
 ) noexcept nogil:
-    """Put a row's exponentials in `exps`, and find its label_exp, other_exps and mean_lead.
+    """Put a row's exponentials in `exps`, and find its label_exp, other_exps and mean_margin.
 
     A simple row has the computing type and no exchange, which spares the loop its branches.
     Otherwise the exchange stores the previous row from `exps`, just ahead of what overwrites it.
@@ -91,8 +96,8 @@ cdef inline void exponentiate_row(
     ]
     cdef real logit = (<real*>&sums.label_logit)[0]
     cdef real[CHUNK + LONG_BLOCK] room
-    cdef real* leads = &room[CHUNK]  # The last vectors of a row may start before their block.
-    cdef Sum other_exps = Sum(0, 0), all_leads = Sum(0, 0)
+    cdef real* margins = &room[CHUNK]  # The last vectors of a row may start before their block.
+    cdef Sum other_exps = Sum(0, 0), margin_sum = Sum(0, 0)
     cdef index block, start, stop, first, at
     for block in range(ceil_div(classes, LONG_BLOCK)):
         first = start = block * LONG_BLOCK
@@ -102,29 +107,30 @@ cdef inline void exponentiate_row(
             request_distant(&ahead[1], INTERLEAVED * VECTOR_BYTES)
             if not is_simple and exchange.outgoing.bursts and first % (BURST * width_of(exps)) == 0:
                 store_burst(&exchange, splat(<real>exchange.first), splat(<real>exchange.second))
-            # The last vectors end where the row does, and so overlap those before them.
+            # The last vectors end where the row does, and so overlap those before them. A row has
+            # at least WIDE_ROW classes, which is more than a step.
             at = min(first, classes - step)
             exponentiate_vectors(
                 &layout,
                 row + at * layout.itemsize,
                 splat(logit),
                 vectors_of(exps + at),
-                vectors_of(leads + (at - start) if sums_leads else <real*>NULL),
+                vectors_of(margins + (at - start) if sums_margins else <real*>NULL),
             )
             first += step
         if start <= label < stop:
             (<real*>&sums.label_exp)[0], exps[label] = exps[label], 0
         add(&other_exps, sum_of_lanes(sum_of_run(vectors_of(exps + start), stop - start)))
-        if sums_leads:
-            add(&all_leads, sum_of_lanes(sum_of_run(vectors_of(leads), stop - start)))
+        if sums_margins:
+            add(&margin_sum, sum_of_lanes(sum_of_run(vectors_of(margins), stop - start)))
     traffic.exchange.outgoing.bursts = 0
     (<real*>&sums.other_exps)[0] = <real>total_of(&other_exps)
-    if sums_leads:
-        (<real*>&sums.mean_lead)[0] = <real>(total_of(&all_leads) / classes)
+    if sums_margins:
+        (<real*>&sums.mean_margin)[0] = <real>(total_of(&margin_sum) / classes)
 
 
 cdef void exponentiate_rows(
-    const Job* job, Visit* visit, bint sums_leads, simd* exps, LabelSums* sums
+    const Job* job, Visit* visit, bint sums_margins, simd* exps, LabelSums* sums
 ) noexcept nogil:
     cdef const Operand* input = operand_in(job, INPUT)
     cdef const Tile* tile = &visit.tile
@@ -139,13 +145,14 @@ cdef void exponentiate_rows(
     traffic.ahead[1] = Lookahead(output.address, output.pitch * INTERLEAVED // per_chunk)
     for r in range(tile.rows):
         row, label = next_row(input, &rows, tile.row + r), visit.labels[r]
-        if label < 0:
+        if label < 0:  # The NaN has the row redone if its label is bad, but not if it is masked.
             finish_storing(&traffic.exchange, exps)
-        elif is_simple and not sums_leads:
+            lanes_of(<simd*>&sums.other_exps)[0] = NAN
+        elif is_simple and not sums_margins:
             exponentiate_row(input.layout, row, label, traffic, True, False, lanes_of(exps), sums)
         elif is_simple:
             exponentiate_row(input.layout, row, label, traffic, True, True, lanes_of(exps), sums)
-        elif not sums_leads:
+        elif not sums_margins:
             exponentiate_row(input.layout, row, label, traffic, False, False, lanes_of(exps), sums)
         else:
             exponentiate_row(input.layout, row, label, traffic, False, True, lanes_of(exps), sums)
@@ -154,20 +161,24 @@ cdef void exponentiate_rows(
 
 
 cdef inline void measure_along(
-    const Job* job, Visit* visit, bint sums_leads, simd* exps, LabelSums* sums, simd* losses
+    const Job* job, Visit* visit, bint sums_margins, simd* exps, LabelSums* sums, simd* losses
 ) noexcept nogil:
-    """As measure_across. It needs each label_logit, and an input that can_exchange allows."""
-    cdef simd most = by_type(losses[0], 2.0**120, 2.0**1000), logit, label_exp, others, is_left
+    """As measure_across, for rows that have their label_logit already.
+
+    Their classes must be contiguous, and of the computing type or a half type.
+    """
+    # A sum that is less than this has no term that overflowed.
+    cdef simd most = by_type(losses[0], 2.0**120, 2.0**1000), logit, label_exp, others, redo
     cdef index k
-    exponentiate_rows(job, visit, sums_leads, exps, sums)
+    exponentiate_rows(job, visit, sums_margins, exps, sums)
     for k in range(row_vectors(&visit.tile, exps)):
         logit, others = (<simd*>&sums.label_logit)[k], (<simd*>&sums.other_exps)[k]
         label_exp = (<simd*>&sums.label_exp)[k]
         losses[k] = log1p_finite(others / label_exp)
         (<simd*>&sums.total)[k] = others + label_exp
-        # A NaN fails these tests too. A masked class makes mean_lead infinite or NaN.
-        is_left = where(less(others, most), 0, like(most, 1))
-        if sums_leads:
-            is_left = where(less(simd_magnitude((<simd*>&sums.mean_lead)[k]), most), is_left, 1)
-        is_left = where(less(simd_magnitude(logit), like(most, MODERATE_LOGIT)), is_left, 1)
-        (<simd*>&sums.is_left)[k] = is_left
+        # A NaN fails these tests too. A masked class makes mean_margin infinite or NaN.
+        redo = where(less(others, most), 0, like(most, 1))
+        if sums_margins:
+            redo = where(less(simd_magnitude((<simd*>&sums.mean_margin)[k]), most), redo, 1)
+        redo = where(less(simd_magnitude(logit), like(most, MODERATE_LOGIT)), redo, 1)
+        (<simd*>&sums.needs_redo)[k] = redo

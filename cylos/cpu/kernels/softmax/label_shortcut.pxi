@@ -3,6 +3,7 @@
 # It takes class weights, the focal loss and label smoothing. Smoothing by s over n classes adds
 # s * mean(x[y] - x) to the loss. To the gradient it adds s at the label, and -s / n everywhere.
 
+from libc.math cimport INFINITY
 from libc.stdint cimport UINT64_MAX
 
 
@@ -34,7 +35,7 @@ cdef inline void apply_options(const Job* job, Visit* visit, simd* losses) noexc
             losses[k] *= focal_factor(job, losses[k], False)
     if job.options[LABEL_SMOOTHING] != 0:
         for k in range(count):
-            losses[k] += smoothing * (<simd*>&sums.mean_lead)[k]
+            losses[k] += smoothing * (<simd*>&sums.mean_margin)[k]
             (<simd*>&sums.other_exps)[k] -= smoothing * (<simd*>&sums.total)[k]
     if has(job, WEIGHT):  # A class weight of 0 cancels an infinite loss, but not a NaN.
         for k in range(count):
@@ -42,31 +43,34 @@ cdef inline void apply_options(const Job* job, Visit* visit, simd* losses) noexc
 
 
 cdef inline Epilogue conclude_shortcut(const Job* job, Visit* visit, simd* losses) noexcept nogil:
-    """Finish the rows' losses and their is_left. Return how to store their gradients."""
+    """Finish the rows' losses and their needs_redo. Return how to store their gradients."""
     cdef LabelSums* sums = label_sums(visit)
     cdef Rows* rows = visit.rows
     cdef simd* factors = <simd*>&rows.grad_factor
-    cdef simd* is_left = <simd*>&sums.is_left
+    cdef simd* needs_redo = <simd*>&sums.needs_redo
     cdef simd* offsets = <simd*>&sums.grad_offset
     cdef simd share = like(losses[0], job.options[LABEL_SMOOTHING] / job.classes)
-    cdef simd least = nearest_normal(share, 0), one = like(share, 1), scale, factor
+    cdef simd least = nearest_normal(share, 0), infinity = like(share, INFINITY)
+    cdef simd scale, factor, size, redo
     cdef index count = row_vectors(&visit.tile, losses), k
     apply_options(job, visit, losses)
     for k in range(count if job.has_derivatives else 0):
-        scale = simd_times(weighted_scale(rows, k, losses), factors[k])
-        factors[k] = factor = simd_times(scale, one / (<simd*>&sums.total)[k])
-        offsets[k] = simd_times(share, scale)
-        # The factor may underflow although the gradient does not.
-        is_left[k] = where(less(simd_magnitude(factor), least) & not_equal(scale, 0), 1, is_left[k])
-        is_left[k] = where(equal((<simd*>&rows.scale_rest)[k], 1), is_left[k], 1)
+        factor = simd_times(weighted_scale(rows, k, losses), factors[k] / (<simd*>&sums.total)[k])
+        scale, size = weighted_scale(rows, k, losses) * factors[k], simd_magnitude(factor)
+        factors[k], offsets[k] = factor, simd_times(share, scale)
+        # Only the general case takes a factor that has underflowed or is infinite, or a scale that
+        # is so extreme that it has a second factor.
+        redo = where(less(size, least) & not_equal(scale, 0), 1, needs_redo[k])
+        redo = where(equal(size, infinity), 1, redo)
+        needs_redo[k] = where(equal((<simd*>&rows.scale_rest)[k], 1), redo, 1)
     for k in range(count):
         losses[k] = weighted(rows, k, losses[k])
-        is_left[k] = where(equal((<simd*>&rows.weight)[k], 0), 0, is_left[k])
+        needs_redo[k] = where(equal((<simd*>&rows.weight)[k], 0), 0, needs_redo[k])
     return Epilogue(factors, offsets, False)
 
 
 cdef inline void shortcut_across(const Job* job, Visit* visit, simd* losses) noexcept nogil:
-    """A batch is one tile, which is stored whole. So if one row is left, they all are."""
+    """A batch is one tile, which is stored whole. So if one row is redone, they all are."""
     cdef LabelSums* sums = label_sums(visit)
     cdef Tile* tile = &visit.tile
     cdef simd* exps = scratch_tile(job, visit.task, LOGITS, losses)
@@ -74,8 +78,8 @@ cdef inline void shortcut_across(const Job* job, Visit* visit, simd* losses) noe
     plan_prefetches(job, tile, &visit.traffic)
     measure_across(job, visit, job.options[LABEL_SMOOTHING] != 0, exps, sums, losses)
     cdef Epilogue epilogue = conclude_shortcut(job, visit, losses)
-    if any_lane(max_of_vectors(<simd*>&sums.is_left, row_vectors(tile, exps), 1)):
-        visit.left_rows = UINT64_MAX
+    if any_lane(max_of_vectors(<simd*>&sums.needs_redo, row_vectors(tile, exps), 1)):
+        visit.rows_to_redo = UINT64_MAX
     elif has_output(job):
         store_strips(job, visit, sums, epilogue, exps)
 
@@ -83,7 +87,7 @@ cdef inline void shortcut_across(const Job* job, Visit* visit, simd* losses) noe
 cdef inline void store_done_rows(
     const Job* job, Visit* visit, Epilogue epilogue, real* exps
 ) noexcept nogil:
-    """A row that is left must stay as it is, since the output may be the input."""
+    """Skip the rows that are to be redone, since the output may be the input."""
     cdef const Operand* output = output_of(job)
     cdef const LabelSums* sums = label_sums(visit)
     cdef const Tile* tile = &visit.tile
@@ -95,7 +99,7 @@ cdef inline void store_done_rows(
         array = next_row(output, &rows, tile.row + r)
         if visit.labels[r] >= 0:
             exps[visit.labels[r]] = -(<real*>&sums.other_exps)[r]
-        is_done = (<real*>&sums.is_left)[r] == 0
+        is_done = (<real*>&sums.needs_redo)[r] == 0
         if is_done and visit.traffic.exchange.output != NULL:  # Such a tile has a single row.
             start_storing(&visit.traffic.exchange, tile.row, epilogue, exps)
         elif is_done:
@@ -119,15 +123,16 @@ cdef inline void shortcut_along(const Job* job, Visit* visit, real* losses) noex
         if has_output(job):
             store_done_rows(job, visit, epilogue, exps)
         for r in range(tile.rows):
-            visit.left_rows |= <uint64_t>((<real*>&sums.is_left)[r] != 0) << (done + r)
+            if (<real*>&sums.needs_redo)[r]:
+                visit.rows_to_redo |= <uint64_t>1 << (done + r)
         skip_rows(visit, tile.rows, exps)
         done += tile.rows
-    if visit.left_rows:  # The general case will need the buffer that is being stored.
+    if visit.rows_to_redo:  # The general case will need the buffer that is being stored.
         finish_storing(&visit.traffic.exchange, vectors_of(exps))
 
 
 cdef void take_shortcut(const Job* job, Visit* visit, simd* losses) noexcept nogil:
-    visit.left_rows = 0
+    visit.rows_to_redo = 0
     if row_job(job).tiling.across:
         shortcut_across(job, visit, losses)
     else:

@@ -1,18 +1,18 @@
 # The softmax of a tile across rows, as cross-entropy with class ids needs it.
 #
 # With few classes, a pass over the tile costs more to start than to run. So these loops take
-# INTERLEAVED strips from their logits to their losses at once, and leave rare rows to the driver.
+# INTERLEAVED strips from their logits to their losses at once, and have rare rows done again.
 
 from libc.math cimport INFINITY
 
 # What this file and label_shift.pxi find for each row, with e = exp(x) times any common factor.
 ctypedef struct LabelSums:
-    Column label_logit, label_exp  # Only rows along a tile keep these.
-    Column other_exps  # the sum of e over all but the label, whose own could round those away
+    Column label_logit, label_exp  # x[y] and e[y], which only label_shift.pxi stores
+    Column other_exps  # the sum of e without e[y], which could round the others away
     Column total  # the sum of e over all
-    Column mean_lead  # mean(x[y] - x), which only label smoothing needs
+    Column mean_margin  # mean(x[y] - x), which only label smoothing needs
     Column grad_offset  # what smoothing subtracts from the gradient by each class
-    Column is_left  # 1 if these are not right, and the driver must do the row again, or else 0
+    Column needs_redo  # 1 if the general case must do the row again, or else 0
 
 
 cdef inline void scan_strips(
@@ -37,16 +37,16 @@ cdef inline void exponentiate_strips(
     const simd* maxima,
     const simd* picked,
     Lookahead* ahead,
-    bint sums_leads,
+    bint sums_margins,
     simd* x,
     simd* sums,
 ) noexcept nogil:
     """Replace each logit by its exponential, or by 0 at the label.
 
-    `sums` gets each strip's other_exps, and after those its mean_lead.
+    `sums` gets each strip's other_exps, and after those its mean_margin.
     """
     cdef index pitch = vectors_for(CHUNK, lanes_of(x)), left = classes, _class, i
-    cdef index count = 2 * INTERLEAVED if sums_leads else INTERLEAVED
+    cdef index count = 2 * INTERLEAVED if sums_margins else INTERLEAVED
     cdef simd zero = like(x[0], 0), here = zero, share = like(zero, 1.0 / classes)
     cdef simd bias = bias_for(zero, UPSCALE_BITS)
     cdef simd[INTERLEAVED] e
@@ -62,7 +62,7 @@ cdef inline void exponentiate_strips(
             for i in range(INTERLEAVED):
                 e[i] = where(equal(labels[i], here), 0, quick_exp(x[i] - maxima[i], bias))
             for i in range(INTERLEAVED):
-                if sums_leads:
+                if sums_margins:
                     recent[INTERLEAVED + i] += share * (picked[i] - x[i])
                 recent[i] += e[i]
                 x[i] = e[i]
@@ -79,7 +79,7 @@ cdef inline void exponentiate_strips(
 
 
 cdef inline void measure_strips(
-    const Visit* visit, bint sums_leads, simd* logits, LabelSums* sums, simd* losses
+    const Visit* visit, bint sums_margins, simd* logits, LabelSums* sums, simd* losses
 ) noexcept nogil:
     cdef const Tile* tile = &visit.tile
     cdef index pitch = vectors_for(CHUNK, lanes_of(logits)), strip = 0, i
@@ -98,7 +98,7 @@ cdef inline void measure_strips(
         for i in range(INTERLEAVED):
             label_exps[i] = quick_exp(picked[i] - maxima[i], bias)
         exponentiate_strips(
-            tile.classes, labels, &maxima[0], &picked[0], ahead, sums_leads, x, &found[0]
+            tile.classes, labels, &maxima[0], &picked[0], ahead, sums_margins, x, &found[0]
         )
         # Where the label has the max, its exponential is exactly 1, and no digit is lost.
         for i in range(INTERLEAVED):
@@ -107,21 +107,21 @@ cdef inline void measure_strips(
             losses[strip + i] = found_losses[i] + (maxima[i] - picked[i])
             (<simd*>&sums.other_exps)[strip + i] = found[i]
             (<simd*>&sums.total)[strip + i] = found[i] + label_exps[i]
-            # An infinite max is left to the driver, as is an infinite loss that is to be smoothed.
+            # A row is redone if its max is infinite, or if an infinite loss is to be smoothed.
             size = simd_magnitude(maxima[i])
-            if sums_leads:
-                (<simd*>&sums.mean_lead)[strip + i] = found[INTERLEAVED + i]
+            if sums_margins:
+                (<simd*>&sums.mean_margin)[strip + i] = found[INTERLEAVED + i]
                 size = simd_at_least(size, maxima[i] - picked[i])
-            (<simd*>&sums.is_left)[strip + i] = where(equal(size, infinity), like(one, 1), 0)
+            (<simd*>&sums.needs_redo)[strip + i] = where(equal(size, infinity), like(one, 1), 0)
         strip += INTERLEAVED
 
 
 cdef void measure_across(
-    const Job* job, const Visit* visit, bint sums_leads, simd* exps, LabelSums* sums, simd* losses
+    const Job* job, const Visit* visit, bint sums_margins, simd* exps, LabelSums* sums, simd* losses
 ) noexcept nogil:
     """Put the tile's exponentials in `exps`, and each row's -log(p[y]) in `losses`."""
     load_tile(operand_in(job, INPUT), &visit.tile, lanes_of(exps), 0)
-    if sums_leads:
+    if sums_margins:
         measure_strips(visit, True, exps, sums, losses)
     else:
         measure_strips(visit, False, exps, sums, losses)

@@ -29,7 +29,7 @@ ctypedef struct Visit:
     bint is_loaded  # whether the exchange has read its logits already
     bint is_first  # of the tiles that the task measures
     Traffic traffic
-    uint64_t left_rows  # a bit for each of the batch's rows that the shortcut has not done
+    uint64_t rows_to_redo  # a bit for each of the batch's rows that the shortcut has not done
 
 # A struct cannot point to a fused function, so a step lists its two specialisations.
 ctypedef struct Step:
