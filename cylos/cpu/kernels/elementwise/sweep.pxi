@@ -128,10 +128,11 @@ cdef inline void sweep(
             if losses == SUMMED_IN_PARTS:
                 recent += sum_of_term(&outputs[OTHER_PART])
                 product = joined(product, joined_term(&outputs[LOG1P_PART]))
-            elif losses == WHOLE and own.sums:
-                recent += sum_of_term(&outputs[LOSS_TERM])
             elif losses == WHOLE:
-                store_term(&own, at, LOSS_TERM, &outputs[0])
+                # Adding them up even if they are stored keeps the usual case free of jumps.
+                recent += sum_of_term(&outputs[LOSS_TERM])
+                if not own.sums:
+                    store_term(&own, at, LOSS_TERM, &outputs[0])
             for i in range(COMPILED_ARGUMENTS):
                 if (grads >> i) & 1:
                     store_term(&own, at, GRAD_TERMS + i, &outputs[0])
