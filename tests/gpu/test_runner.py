@@ -53,7 +53,9 @@ def rotate(cupy):
         # The pool rounds sizes up to 512 bytes. Arrays that filled those could be neighbours, and a
         # read past the end of one would then be a valid read of the other.
         values = np.arange(192, dtype="f4")
-        return run(cupy, source, "rotate", 3, 64, values, SHIFT, shared_mem=shared_mem)
+        # A pool of their own keeps them from lying next to an array that another test has left.
+        with cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc):
+            return run(cupy, source, "rotate", 3, 64, values, SHIFT, shared_mem=shared_mem)
 
     return rotate
 
