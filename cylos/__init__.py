@@ -42,7 +42,7 @@ from cylos._ops.token_statistics import token_statistics
 from cylos._stored import alias_stored_modules as _alias_stored_modules
 from cylos._threads import get_num_threads, set_num_threads
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "addcdiv",
