@@ -67,6 +67,8 @@ def row(dtype: torch.dtype, tokens: int, is_trained: bool, rounds: int) -> list[
     calls = {name: partial(call, is_trained, *tensors) for name, call in OF_TENSORS.items()}
     if dtype == torch.float32:  # NumPy has no product of bfloat16 to compare with.
         calls |= {name: partial(call, is_trained, *arrays) for name, call in OF_ARRAYS.items()}
+    elif not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        del calls["PyTorch"]  # Without oneDNN's products, one of its calls takes minutes.
     wanted, tolerance = unchunked(is_trained, *arrays), max(1e-4, 4 * torch.finfo(dtype).eps)
     for name, call in calls.items():
         for found, whole in zip(call(), wanted, strict=True):
