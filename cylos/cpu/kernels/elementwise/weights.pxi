@@ -67,7 +67,8 @@ cdef inline index start_run(
         patch = locate(weights, start, count)
         whole = patch.length - patch.length % CHUNK
         if whole and patch.stride == sizeof(real) and holds(weights, scratch):
-            run.weights, ahead[0] = patch.data, lookahead_at(<real*>patch.data + LEAD, VECTOR_BYTES)
+            run.weights = patch.data
+            ahead[0] = lookahead_from(weights, start, whole, patch.data, scratch)
             return whole
         if whole and patch.stride == 0 and run.scales == NULL and not stores_losses:
             weight = <real>item_of(weights, start)
@@ -77,8 +78,7 @@ cdef inline index start_run(
         size = min(size, whole or CHUNK)  # The chunk where two runs meet is copied by itself.
     run.weights, ahead[0] = fetch_weights(job, start, size, scratch), no_lookahead(run)
     if has(job, WEIGHT):
-        ahead[0] = lookahead_for(weights, start + size)
-        ahead.pitch //= CHUNK // width_of(scratch)
+        ahead[0] = lookahead_from(weights, start, size, NULL, scratch)
     return size
 
 

@@ -73,10 +73,6 @@ cdef void run_whole_rows(const Job* job, Visit* visit, const real* model) noexce
         skip_rows(visit, tile.rows, model)
 
 
-cdef inline bint has_shortcut(const Job* job) noexcept nogil:
-    return row_job(job).op.shortcut.of_floats != NULL
-
-
 cdef void redo_rows(const Job* job, const Visit* batch, real* values) noexcept nogil:
     """Take each run of the rows that the shortcut could not do as a batch of its own."""
     cdef real[CHUNK] found
@@ -114,17 +110,19 @@ cdef void run_rows(const Job* job, Task* task, const real* model) noexcept nogil
     while batch.row < task.stop:
         batch.rows = min(<index>CHUNK, task.stop - batch.row)
         read_batch(job, &visit, batch, labels, batch.row == task.start, model)
-        if visit.is_split:
-            merge_rows(job, &visit, model)
-        elif has_shortcut(job):
+        if shared.op.shortcut.of_floats != NULL:
             take_step(shared.op.shortcut, job, &visit, vectors_of(&values[0]))
-        elif job.has_results or not shared.op.has_labels:  # validating ids reads no logits
-            run_whole_rows(job, &visit, model)
-        start_batch(&visit, batch, labels)
-        if has_shortcut(job) and visit.rows_to_redo:
-            redo_rows(job, &visit, &values[0])
-        elif concludes and not has_shortcut(job):
-            take_step(shared.op.conclude, job, &visit, vectors_of(&values[0]))
+            start_batch(&visit, batch, labels)
+            if visit.rows_to_redo:
+                redo_rows(job, &visit, &values[0])
+        else:
+            if visit.is_split:
+                merge_rows(job, &visit, model)
+            elif job.has_results or not shared.op.has_labels:  # validating ids reads no logits
+                run_whole_rows(job, &visit, model)
+            start_batch(&visit, batch, labels)
+            if concludes:
+                take_step(shared.op.conclude, job, &visit, vectors_of(&values[0]))
         if concludes and has(job, VALUE):
             deliver(job, task, batch.row, batch.rows, &values[0])
         batch.row += batch.rows

@@ -49,7 +49,10 @@ cdef inline void exponentiate_vectors(
 
 
 cdef inline simd sum_of_run(const simd* values, index count) noexcept nogil:
-    """Add up `count` numbers lane by lane. It may read a few vectors beyond them."""
+    """Add up `count` numbers lane by lane. It may read a few vectors beyond them.
+
+    That spares it the scalar tail of add_all, which would slow rows of 100 classes by a fifth.
+    """
     cdef index width = width_of(lanes_of(values)), _turn, i
     cdef simd zero = like(values[0], 0), total = zero, carry = zero, recent, lane
     cdef simd[INTERLEAVED] last
