@@ -75,50 +75,54 @@ def _span(ratios: Sequence[float]) -> str:
 
 
 def summary() -> list[tables.Row]:
-    """The README's figures come from the results, and from the other pages' recorded tables."""
+    """The README's figures come from the results, and from the other pages' recorded tables.
+
+    The jobs that win come first, and those that lose last.
+    """
     steps, torch, jax = map(_gains, ["steps", "PyTorch", "JAX"])
     narrow = [gain for name, gain in steps.items() if "NumPy" in name and _lengths(name)[1] <= 256]
-    in_jax = [gain for name, gain in jax.items() if math.prod(_lengths(name)) >= 25_000]
+    in_jax = {math.prod(_lengths(name)): gain for name, gain in jax.items()}
+    large_in_jax = [gain for logits, gain in in_jax.items() if logits >= 256_000]
+    small_in_jax = [gain for logits, gain in in_jax.items() if logits <= 25_600]
     models = _figures("language models")
-    tuning, distilling = (
-        models["The model's own loss"],
-        models["Distilling GPT-2"],
-    )
+    tuning, distilling = models["The model's own loss"], models["Distilling GPT-2"]
     plain = re.compile(r"(binary_)?cross_entropy(_with_logits)? \S+( axis=1| b?float\d+)?")
+    leads = {name: lead(runs) for name, runs in read().items()}
     alone = [
-        lead(runs)
-        for name, runs in read().items()
+        ratio
+        for name, ratio in leads.items()
         if plain.fullmatch(name) and math.prod(_lengths(name)) >= 10**6
     ]
     return [
         ["Job", "With cylos"],
+        [
+            "A binary or softmax cross-entropy alone, from a million elements up",
+            f"{_span(alone)} as the best of PyTorch, `torch.compile`, optax and scikit-learn",
+        ],
         ["A step of a linear model on NumPy, with up to 256 features", _span(narrow)],
         [
             "The same with 768 features and 50257 classes",
             f"{steps['NumPy, cross-entropy, 512x768x50257']:.1f} times as fast, "
             "since the products dominate",
         ],
+        ["Cross-entropy in JAX, from 256,000 logits up", f"{_span(large_in_jax)} as optax"],
         [
             "[A training step of DistilGPT2](docs/language_models.md#time-and-memory)",
             f"{tuning[1] / tuning[0]:.1f} times as fast with `fuse_head`. "
             f"Distilling is {distilling[1] / distilling[0]:.1f} times as fast, "
             f"in {distilling[2] / distilling[3]:.0%} of the memory.",
         ],
+        *_of_the_gpu(),
         [
             "A step of a small MLP in PyTorch",
-            f"{torch['MLP step, 64x10']:.1f} times as fast with 10 classes, "
-            f"and {torch['MLP step, 1024x10000']:.1f} times with 10,000",
+            f"{torch['MLP step, 1024x10000']:.1f} times as fast with 10,000 classes, "
+            f"but {torch['MLP step, 64x10']:.1f} times with 10",
         ],
+        ["Cross-entropy in JAX, up to 25,600 logits", f"{_span(small_in_jax)} as optax"],
         [
-            "Cross-entropy in JAX",
-            f"{jax['64x10']:.1f} times as fast as optax on 640 logits, "
-            f"and {_span(in_jax)} from 25,000 up",
+            "Your own loss of plain arithmetic, such as Huber's",
+            f"{leads['custom_loss(huber_loss) 2^20']:.1f} times as fast as the best peer",
         ],
-        [
-            "A binary or softmax cross-entropy alone, from a million elements up",
-            f"{_span(alone)} as the best of PyTorch, `torch.compile`, optax and scikit-learn",
-        ],
-        *_of_the_gpu(),
     ]
 
 
