@@ -110,7 +110,7 @@ cdef void run_rows(const Job* job, Task* task, const real* model) noexcept nogil
     while batch.row < task.stop:
         batch.rows = min(<index>CHUNK, task.stop - batch.row)
         read_batch(job, &visit, batch, labels, batch.row == task.start, model)
-        if shared.op.shortcut.of_floats != NULL:
+        if shared.op.shortcut.of_floats != NULL:  # Rows that have a shortcut are never split.
             take_step(shared.op.shortcut, job, &visit, vectors_of(&values[0]))
             start_batch(&visit, batch, labels)
             if visit.rows_to_redo:
