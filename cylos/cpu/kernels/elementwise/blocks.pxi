@@ -48,17 +48,6 @@ cdef void validate(
                 report(task, ARGUMENT_0 + i, start + bad)
 
 
-cdef inline Lookahead lookahead_from(
-    const Operand* operand, index start, index count, const void* place, const real* buffer
-) noexcept nogil:
-    """Stay a little ahead of the vector loop, or a block ahead of a copy that runs before it."""
-    cdef Lookahead ahead = lookahead_at(<const real*>place + LEAD, VECTOR_BYTES)
-    if place == buffer or place == NULL:
-        ahead = lookahead_for(operand, start + count)
-        ahead.pitch //= CHUNK // width_of(buffer)
-    return ahead
-
-
 cdef inline void look_ahead(
     const Job* job, index start, index count, real* scratch, Block* block
 ) noexcept nogil:

@@ -33,6 +33,17 @@ cdef inline number* place_for_result(
     return buffer if result.is_in_place else place_for(result, start, count, buffer)
 
 
+cdef inline Lookahead lookahead_from(
+    const Operand* operand, index start, index count, const void* place, const real* buffer
+) noexcept nogil:
+    """Stay a little ahead of the vector loop, or a block ahead of a copy that runs before it."""
+    cdef Lookahead ahead = lookahead_at(<const real*>place + LEAD, VECTOR_BYTES)
+    if place == buffer or place == NULL:
+        ahead = lookahead_for(operand, start + count)
+        ahead.pitch //= CHUNK // width_of(buffer)
+    return ahead
+
+
 cdef inline Role role_of_term(int term) noexcept nogil:
     if term == LOSS_TERM:
         return VALUE
